@@ -1,0 +1,1 @@
+"""bf16 x MXFP4 matrix multiplication."""

@@ -1,0 +1,1 @@
+"""The `mxfp4-mm` command: one module per subcommand."""

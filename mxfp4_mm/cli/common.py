@@ -1,0 +1,69 @@
+"""Options and output that the subcommands share."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.shapes import Shape, require_shape
+
+T = TypeVar("T")
+
+ShapesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="MxNxK", help="A shape to use instead of the task's. Repeatable."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def parse_shapes(texts: Sequence[str] | None, default: Iterable[Shape]) -> list[Shape]:
+    """Read each `MxNxK` or `M,N,K`."""
+    shapes = []
+    for text in texts or ():
+        match = re.fullmatch(r"\s*[x,]\s*".join([r"(-?\d{1,30})"] * 3), text.strip().lower())
+        if not match:
+            raise InputError(f"--shape: expected MxNxK, such as 16x2112x7168, got {text!r}")
+        shapes.append(require_shape(Shape(*map(int, match.groups()))))
+    return shapes or list(default)
+
+
+def progress(items: Sequence[T], label: str) -> Iterator[T]:
+    """Yield `items`, with a bar on a terminal and a line each elsewhere, on stderr."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        yield from track(items, description=label, console=console, transient=True)
+        return
+    for done, item in enumerate(items, start=1):
+        typer.echo(f"{label} {done}/{len(items)}", err=True)
+        yield item
+
+
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], caption: str | None = None
+) -> None:
+    """Print a table whose cells are never cut short or read as markup."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 240
+    console.print(table)
+    if caption:
+        typer.echo(caption)
+
+
+def print_json(report: object) -> None:
+    typer.echo(json.dumps(report, indent=2, allow_nan=False))

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for H100 and H200, compiled at run time by NVRTC."""

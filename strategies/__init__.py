@@ -1,0 +1,1 @@
+"""Dispatch policies, one module each. `registry` lists them."""
