@@ -1,0 +1,47 @@
+"""A sequence of Triton launches as data, so that running and inspecting it cannot disagree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from mxfp4_mm.errors import UnsupportedError
+
+TritonBuffers = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+@dataclass(frozen=True)
+class TritonLaunch:
+    kernel: Any
+    programs: int
+    tensors: dict[str, str]  # the buffer that each pointer parameter takes
+    values: dict[str, Any]  # every other parameter
+    options: dict[str, int]  # for the compiler
+
+
+@dataclass(frozen=True)
+class TritonPlan:
+    inputs: TritonBuffers
+    created: TritonBuffers  # new on every call, so that calls on two queues share nothing
+    launches: tuple[TritonLaunch, ...]
+
+    def run(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Launch everything, and return the buffers by name."""
+        buffers = dict(zip(self.inputs, inputs, strict=True))
+        for name, (size, dtype) in self.created.items():
+            buffers[name] = torch.empty(size, dtype=dtype, device=inputs[0].device)
+        for launch in self.launches:
+            tensors = {parameter: buffers[name] for parameter, name in launch.tensors.items()}
+            try:
+                launch.kernel[(launch.programs,)](**tensors, **launch.values, **launch.options)
+            except triton.OutOfResources as error:
+                raise UnsupportedError(f"these tiles are too large for the GPU: {error}") from error
+        return buffers
+
+
+def triton_targets_gfx950(device: torch.device) -> bool:
+    """Whether Triton compiles for gfx950 on `device`, which is the current one."""
+    if device.type != "cuda" or not torch.version.hip:
+        return False
+    return triton.runtime.driver.active.get_current_target().arch == "gfx950"
