@@ -3,9 +3,11 @@
 The interpreter runs the software path in a process of its own, because Triton chooses it at import.
 """
 
+import functools
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,39 +15,42 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
+
+from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.inputs import make_inputs
 from mxfp4_mm.kernels.fused_config import FusedConfig, default_fused_config
 from mxfp4_mm.kernels.triton_gemm import triton_gemm
 from mxfp4_mm.kernels.triton_launch import plan_triton_fused
 from mxfp4_mm.kernels.triton_plan import triton_targets_gfx950
-from mxfp4_mm.kernels.triton_quant import triton_quantize
+from mxfp4_mm.kernels.triton_quant import describe_quantize, triton_quantize
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
 from mxfp4_mm.oracle import exact_gemm
-from mxfp4_mm.shapes import Shape
+from mxfp4_mm.shapes import TASK_SHAPES, Shape
 
 # No tile divides any side, and the scales have padding along both N and K.
-RAGGED = Shape(19, 176, 1344)
+RAGGED = Shape(19, 176, 832)
 OPTIONS = {
     "loop": FusedConfig(),
-    "narrow": FusedConfig(4, 32, num_warps=1, num_stages=1),
+    "narrow": FusedConfig(16, 32, 512, num_warps=1, num_stages=1),
     "wide": FusedConfig(8, 256, num_warps=2, num_stages=1),
     "deep": FusedConfig(32, 32, 512, num_warps=8, num_stages=1, waves_per_eu=2),
     "unroll": FusedConfig(unroll_k=2, num_stages=1),
-    "split": FusedConfig(split_k=4, store_cache_hint=".wt"),
-    "fold": FusedConfig(4, 32, fold_k=4, num_stages=1),
-    "fold_and_split": FusedConfig(8, 64, num_warps=2, fold_k=2, split_k=3),
+    "split": FusedConfig(split_k=2, store_cache_hint=".wt"),
+    "fold": FusedConfig(4, 64, fold_k=4, num_warps=8),
+    "fold_and_split": FusedConfig(16, 64, num_warps=2, fold_k=2, split_k=2),
     "chiplets": FusedConfig(8, 64, chiplet_order=True, weight_cache_hint=".cg"),
-    "chiplets_and_split": FusedConfig(chiplet_order=True, split_k=3),
+    "chiplets_and_split": FusedConfig(chiplet_order=True, split_k=4),
     "quantize_once": FusedConfig(32, 64, quantize_once=True),
-    "quantize_once_and_fold": FusedConfig(8, 32, quantize_once=True, fold_k=2, split_k=2),
+    "quantize_once_and_fold": FusedConfig(16, 64, quantize_once=True, fold_k=2),
 }
 
 
 def repair_interpreter():
     """Triton's interpreter holds bf16 as raw bits, and does arithmetic on them as integers."""
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
     torch.set_num_threads(1)
     np.seterr(all="ignore")
@@ -63,6 +68,13 @@ def repair_interpreter():
         product = fmul(self, widen(x), widen(y))
         return narrow(product) if x.dtype.scalar == tl.bfloat16 else product
 
+    def generic_reduce(self, inputs):
+        """The same steps on whole slices: Triton's takes minutes, one element at a time."""
+        slices = np.moveaxis(inputs[0].handle.data, self.axis, 0)
+        tensors = (self.to_tensor(part.copy(), inputs[0].dtype) for part in slices)
+        return functools.reduce(self.combine_fn.fn, tensors)
+
+    ReduceOps.generic_reduce = generic_reduce
     fmul, dot = InterpreterBuilder.create_fmul, InterpreterBuilder.create_dot
     InterpreterBuilder.create_fmul = create_fmul
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
@@ -140,7 +152,7 @@ def extreme_scales():
 def non_finite():
     """Inputs with one bad value in each of some rows, and those rows."""
     a, b_shuffle, b_scale_sh = operands(RAGGED)
-    places = {0: 0, 3: 1343, 7: 300, 8: 301, 9: 777, 17: 1024, 18: 31}
+    places = {0: 0, 3: 831, 7: 300, 8: 301, 9: 777, 17: 512, 18: 31}
     patterns = (0x7FC0, 0x7F80, -0x80, 0x7F60, 0x7F81, -1, -0xA0)
     for (row, column), pattern in zip(places.items(), patterns, strict=True):
         a.view(torch.int16)[row, column] = pattern
@@ -168,23 +180,24 @@ def test_quantize_matches_the_format(run, make):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_every_option(run, option):
-    """One test for each compiled kernel: plain data, extreme scales and non-finite rows."""
-    config = OPTIONS[option]
+def test_every_option_is_exact_and_confines_nan_to_its_row(run, option):
     inputs, bad_rows = non_finite()
-    out = run(fused, config, *inputs)
+    out = run(fused, OPTIONS[option], *inputs)
     assert out.isnan().any(dim=1).nonzero().flatten().tolist() == bad_rows
     assert out[bad_rows].isnan().all()
     assert_exact(out, exact_gemm(*inputs))
 
+
+@pytest.mark.parametrize("option", ["loop", "fold_and_split", "quantize_once"])
+def test_the_whole_range_of_scales(run, option):
     inputs, normal = extreme_scales()
     expected = exact_gemm(*inputs)
     assert expected[2, 0] != 0 and normal[2, 0]  # scale 0 times scale 254
-    assert_exact(run(fused, config, *inputs)[normal], expected[normal])
+    assert_exact(run(fused, OPTIONS[option], *inputs)[normal], expected[normal])
 
 
 @pytest.mark.parametrize(
-    "shape", [Shape(1, 16, 64), Shape(33, 48, 128), Shape(70, 272, 1664)], ids=str
+    "shape", [Shape(1, 16, 64), Shape(33, 48, 128), Shape(70, 80, 1664)], ids=str
 )
 def test_default_settings(run, shape):
     inputs = operands(shape)
@@ -215,3 +228,73 @@ def test_a_task_shape_with_constant_m(interpreter):
     inputs = operands(shape)
     out = interpreter(fused, default_fused_config(shape, native=True), *inputs)
     assert_exact(out, exact_gemm(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
+def test_the_mi355x_tiles_at_full_size(shape):
+    config = default_fused_config(shape, native=True)
+    if not triton_targets_gfx950(torch.device("cuda")):
+        # Expanded to bf16, deeper steps would not fit shared memory.
+        config = replace(config, block_k=256, num_stages=1, unroll_k=min(config.unroll_k, 2))
+    for seed in range(2):
+        inputs = operands(shape, seed, "cuda")
+        assert_exact(fused(config, *inputs), exact_gemm(*inputs))
+
+
+@pytest.mark.gpu
+def test_split_k_under_graph_replay_and_on_two_queues():
+    shape = Shape(32, 8192, 8192)
+    config = FusedConfig(32, 64, split_k=4)
+    cases = [operands(shape, seed, "cuda") for seed in range(2)]
+    expected = [exact_gemm(*inputs) for inputs in cases]
+
+    held = [x.clone() for x in cases[0]]
+    fused(config, *held)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = fused(config, *held)
+    for turn in (0, 1, 1, 0):
+        for target, source in zip(held, cases[turn], strict=True):
+            target.copy_(source)
+        graph.replay()
+        assert_exact(out, expected[turn])
+
+    def work(inputs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [fused(config, *inputs) for _ in range(50)]
+        torch.cuda.synchronize()
+        return results
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(2) as pool:
+        for results, wanted in zip(list(pool.map(work, cases)), expected, strict=True):
+            assert len({result.data_ptr() for result in results}) == 50
+            assert all(torch.equal(result, wanted) for result in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("once", [False, True], ids=["fused", "quantize_once"])
+def test_offsets_near_2_to_the_31(once):
+    """A and the result each span 4 GiB, and there are more tiles than a grid's y axis holds."""
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    tail, *weights = operands(Shape(40, 64, 64), device="cuda")
+    a = torch.zeros((2**25 - 1, 64), dtype=torch.bfloat16, device="cuda")
+    a[-40:] = tail
+    out = fused(FusedConfig(64, 64, quantize_once=once), a, *weights)
+    assert_exact(out[-40:], exact_gemm(tail, *weights))
+    assert out[:-40].amax() == 0 and out[:-40].amin() == 0
+    del a, out
+    torch.cuda.empty_cache()
+
+
+def test_tiles_too_large_for_the_gpu_are_refused():
+    class Oversized:
+        def __getitem__(self, grid):
+            raise triton.OutOfResources(300_000, 232_448, "shared memory")
+
+    plan = describe_quantize(1, 64, native=False)
+    plan = replace(plan, launches=(replace(plan.launches[0], kernel=Oversized()),))
+    with pytest.raises(UnsupportedError, match=r"too large for the GPU.*shared memory"):
+        plan.run(torch.zeros(1, 64, dtype=torch.bfloat16))

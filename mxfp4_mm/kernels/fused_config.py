@@ -99,9 +99,10 @@ def default_fused_config(shape: Shape, native: bool) -> FusedConfig:
         block_m = min(max(m, 16), 64)
         split = min(256 // _fused_workgroups(shape, block_m, 64), k // 512, 16) if k >= 2048 else 1
         return FusedConfig(block_m, 64, split_k=max(split, 1), quantize_once=m > 64)
-    if m > 256:  # every column of tiles would quantize all of A again
-        block = 128 if _fused_workgroups(shape, 128, 128) >= MI355X_COMPUTE_UNITS else 64
-        return FusedConfig(block, 128, quantize_once=True)
+    # Each column of tiles quantizes all of A, which rules out tall tiles. Large problems need them.
+    if m > 256 or (m > 32 and _fused_workgroups(shape, 16, 256) > MI355X_COMPUTE_UNITS):
+        tall = m > 64 and _fused_workgroups(shape, 128, 128) >= MI355X_COMPUTE_UNITS
+        return FusedConfig(128 if tall else 64, 128, quantize_once=True)
     block_m = min(max(m, 4), 16)
     # The narrowest tile that gives no compute unit a second workgroup.
     fitting = (n for n in (64, 128) if _fused_workgroups(shape, block_m, n) <= MI355X_COMPUTE_UNITS)
@@ -116,7 +117,8 @@ def default_fused_config(shape: Shape, native: bool) -> FusedConfig:
         block_n,
         block_k,
         num_warps=8 if block_n == 256 else 4,
-        waves_per_eu=2,
+        # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
+        waves_per_eu=2 if _fused_workgroups(shape, block_m, block_n) <= MI355X_COMPUTE_UNITS else 0,
         unroll_k=steps if steps <= 4 else 1,
         split_k=split,
     )
@@ -132,21 +134,22 @@ def fused_k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
 
 
 def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator[dict[str, Any]]:
-    """Changes to `base`: first those that leave its tiles alone, then other ways to cut the work."""
+    """Changes to `base`: first small ones, then other ways to cut the work."""
     m, _, k = shape
     hint = {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
     yield from ({}, {"store_cache_hint": ".wt"}, hint, {"chiplet_order": True})
     yield {"store_cache_hint": ".wt", "weight_cache_hint": ".cg", "chiplet_order": True}
     yield {"num_warps": 4 if base.num_warps == 8 else 8}
+    yield {"block_n": 128 if base.block_n == 64 else base.block_n // 2}
 
     def cut(rows: int, columns: int, split: int, fold: int, once: bool) -> dict[str, Any]:
-        warps = 8 if columns * fold > 128 or rows * fold > 64 else 4
+        warps = 8 if columns * fold > 128 or rows * fold > 64 else min(columns * fold // 16, 4)
         depth = 512 if native and fold == 1 and k > 256 else 256
         tile = {"block_m": rows, "block_n": columns, "block_k": depth, "num_warps": warps}
         tile |= {"split_k": split, "fold_k": fold, "quantize_once": once, "waves_per_eu": 0}
         # Load everything at once if registers can hold it. Software decoding leaves them no room.
         tile["unroll_k"] = min(ceil_div(k, depth * fold * split), 16)
-        fits = native and _fused_thread_bytes(tile) <= 256 * 8 // warps * 3
+        fits = native and _fused_thread_bytes(tile) <= (768 if warps == 8 else 1280)
         return tile if fits else tile | {"unroll_k": 1}
 
     def busiest(tile: tuple[int, int], split: int = 1) -> float:
@@ -155,9 +158,9 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
         return rounds * (2 * tile[0] + tile[1] / 2) / split
 
     heights = [rows for rows in (4, 8, 16, 32, 64) if rows < 2 * m or rows == 4]
-    widths = (64, 128, 256) if native else (32, 64, 128)
+    widths = (32, 64, 128, 256) if native else (32, 64, 128)
     tiles = [(rows, columns) for rows in heights for columns in widths]
-    for tile in sorted(tiles, key=lambda tile: busiest(tile, base.split_k))[:6]:
+    for tile in sorted(tiles, key=lambda tile: busiest(tile, base.split_k))[:10]:
         yield cut(*tile, base.split_k, 1, False)
     for rows, columns, fold in ((8, 32, 4), (4, 32, 4), (4, 64, 4), (4, 32, 8), (16, 32, 2)):
         if rows in heights and k >= 256 * fold and (native or fold * columns <= 128):

@@ -31,13 +31,8 @@ def tl_scale_offset(row: tl.tensor, block: tl.tensor, K: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _tl_largest(top: tl.tensor, pair: tl.tensor) -> tl.tensor:
-    """The largest magnitude among `top`, if given, and two bf16 values; NaN if any is."""
-    low = tl.abs((pair << 16).to(tl.float32, bitcast=True))
-    if top is not None:
-        low = tl.maximum(top, low, tl.PropagateNan.ALL)
-    # A pair read as float32 is its second value, plus low bits that cannot change the scale.
-    return tl.maximum(low, tl.abs(pair.to(tl.float32, bitcast=True)), tl.PropagateNan.ALL)
+def _tl_larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -62,17 +57,19 @@ def tl_quantize(x: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     # A thread loads four pairs, so four threads share a block.
     even, odd = x.to(tl.uint16, bitcast=True).reshape(R, BLOCKS, 4, 4, 2).split()
     pairs = even.to(tl.uint32) | odd.to(tl.uint32) << 16
-    evens, odds = pairs.reshape(R, BLOCKS, 4, 2, 2).split()
-    p0, p2 = evens.split()
-    p1, p3 = odds.split()
-    top = _tl_largest(_tl_largest(_tl_largest(_tl_largest(None, p0), p1), p2), p3)
-    top = tl.max(top.to(tl.uint32, bitcast=True), 2)  # as integers, so that NaN wins
+    low = (pairs << 16).to(tl.float32, bitcast=True)
+    # A pair read as float32 is its second value, plus low bits that cannot change the scale.
+    top = _tl_larger(tl.abs(low), tl.abs(pairs.to(tl.float32, bitcast=True)))
+    top = tl.max(tl.reduce(top, 3, _tl_larger).to(tl.uint32, bitcast=True), 2)  # NaN wins both
     # Round to a power of two, upwards from a mantissa of 1.75. The clamp keeps a quarter of that
     # at 2^-127 or more, and turns NaN into infinity, whose exponent is the NaN scale.
     top = (tl.minimum(tl.maximum(top, 0x01000000), 0x7F600000) + 0x200000) & 0x7F800000
     divisor = top.to(tl.float32, bitcast=True) * 0.25
     scales = divisor.to(tl.uint32, bitcast=True) >> 23
     if NATIVE:
+        evens, odds = pairs.reshape(R, BLOCKS, 4, 2, 2).split()
+        p0, p2 = evens.split()
+        p1, p3 = odds.split()
         operands = [p0, p1, p2, p3, divisor[:, :, None]]
         words = tl.inline_asm_elementwise(
             _FP4_CONVERT, _FP4_CONVERT_OPERANDS, operands, tl.uint32, is_pure=True, pack=2
@@ -80,7 +77,6 @@ def tl_quantize(x: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tenso
         packed = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
     else:
         factor = ((254 - scales) << 23).to(tl.float32, bitcast=True)[:, :, None, None]
-        low = (pairs << 16).to(tl.float32, bitcast=True)
         high = (pairs >> 16 << 16).to(tl.float32, bitcast=True)
         packed = (_tl_encode(low, factor) | _tl_encode(high, factor) << 4).to(tl.uint8)
     return packed.reshape(R, BLOCKS * 16), scales.to(tl.uint8)

@@ -189,9 +189,9 @@ def mxfp4_gemm_kernel(
     if FOLD > 1:
         # Every stretch of A met every stretch of B. Only those at the same place in K count.
         total = total.reshape(BLOCK_M, FOLD, FOLD * BLOCK_N // 32 // WAVES, 2, WAVES, 16)
-        total = total.permute(0, 1, 2, 4, 3, 5).reshape(BLOCK_M, FOLD, FOLD, BLOCK_N)
-        fold = tl.arange(0, FOLD)[:, None]
-        total = tl.sum(tl.sum(tl.where(fold[:, :, None] == fold, total, 0.0), 1), 1)
+        total = total.permute(0, 1, 2, 4, 3, 5).reshape(BLOCK_M, FOLD * FOLD, BLOCK_N)
+        meeting = tl.arange(0, FOLD * FOLD)[:, None]
+        total = tl.sum(tl.where(meeting // FOLD == meeting % FOLD, total, 0.0), 1)
     else:
         panel = index // 16
         group = panel // (2 * WAVES) * WAVES + panel % WAVES

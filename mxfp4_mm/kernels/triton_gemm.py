@@ -31,7 +31,7 @@ def describe_tiled_gemm(shape: Shape, tile: tuple[int, int] | None, native: bool
         config = default_fused_config(shape, native)
     else:  # like aiter's kernels, a named tile does not split K
         m, n = nearest_triton_tile(tile)
-        config = FusedConfig(m, n, num_warps=4 if native or m < 64 else 8, quantize_once=True)
+        config = FusedConfig(m, n, num_warps=4 if native else 8, quantize_once=True)
     return describe_gemm(shape, config, native, describe_quantize(shape.m, shape.k, native).created)
 
 

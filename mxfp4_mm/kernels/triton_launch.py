@@ -7,7 +7,7 @@ import torch
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.kernels.fused_config import FusedConfig, fused_k_schedule
 from mxfp4_mm.kernels.triton_fused import mxfp4_gemm_kernel, mxfp4_reduce_kernel
-from mxfp4_mm.kernels.triton_plan import TritonBuffers, TritonLaunch, TritonPlan
+from mxfp4_mm.kernels.triton_plan import TRITON_OPTIONS, TritonBuffers, TritonLaunch, TritonPlan
 from mxfp4_mm.kernels.triton_quant import describe_quantize
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 from mxfp4_mm.shapes import MAX_ELEMENTS, TASK_SHAPES, Shape
@@ -50,7 +50,7 @@ def describe_gemm(
         tensors["a_ptr"], values["a_scale_ptr"] = "a", None
     else:
         tensors["a_ptr"], tensors["a_scale_ptr"] = "a_q", "a_scale_sh"
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    options = {**TRITON_OPTIONS, "num_warps": config.num_warps, "num_stages": config.num_stages}
     if native:
         options |= {"waves_per_eu": config.waves_per_eu, "matrix_instr_nonkdim": 16}
     launches = [TritonLaunch(mxfp4_gemm_kernel, programs, tensors, values, options)]
@@ -64,7 +64,7 @@ def describe_gemm(
                 ceil_div(m * n, size),
                 {"parts_ptr": "parts", "out_ptr": "out"},
                 shared | {"SIZE": size},
-                {"num_warps": 1},
+                {**TRITON_OPTIONS, "num_warps": 1},
             )
         )
     weights: TritonBuffers = {

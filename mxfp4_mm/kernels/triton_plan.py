@@ -10,6 +10,9 @@ from mxfp4_mm.errors import UnsupportedError
 
 TritonBuffers = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
+# Fusion changes no result here, but Triton 3.9 warns unless it is told what to do.
+TRITON_OPTIONS = {"enable_fp_fusion": True}
+
 
 @dataclass(frozen=True)
 class TritonLaunch:

@@ -5,7 +5,12 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.kernels.triton_format import tl_quantize, tl_scale_offset
-from mxfp4_mm.kernels.triton_plan import TritonLaunch, TritonPlan, triton_targets_gfx950
+from mxfp4_mm.kernels.triton_plan import (
+    TRITON_OPTIONS,
+    TritonLaunch,
+    TritonPlan,
+    triton_targets_gfx950,
+)
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 
 
@@ -40,7 +45,7 @@ def describe_quantize(m: int, k: int, native: bool) -> TritonPlan:
         scale_shape[0] // rows * ceil_div(k, 256),
         {"a_ptr": "a", "packed_ptr": "a_q", "scale_ptr": "a_scale_sh"},
         {"m": m, "K": k, "ROWS": rows, "NATIVE": native},
-        {"num_warps": 4},
+        {**TRITON_OPTIONS, "num_warps": 4},
     )
     return TritonPlan(
         {"a": ((m, k), torch.bfloat16)},
