@@ -33,13 +33,13 @@ from mxfp4_mm.shapes import TASK_SHAPES, Shape
 RAGGED = Shape(19, 176, 832)
 OPTIONS = {
     "loop": FusedConfig(),
-    "narrow": FusedConfig(16, 32, 512, num_warps=1, num_stages=1),
+    "narrow": FusedConfig(16, 32, 512, num_warps=2, num_stages=1),
     "wide": FusedConfig(8, 256, num_warps=2, num_stages=1),
     "deep": FusedConfig(32, 32, 512, num_warps=8, num_stages=1, waves_per_eu=2),
     "unroll": FusedConfig(unroll_k=2, num_stages=1),
     "split": FusedConfig(split_k=2, store_cache_hint=".wt"),
     "fold": FusedConfig(4, 64, fold_k=4, num_warps=8),
-    "fold_and_split": FusedConfig(16, 64, num_warps=2, fold_k=2, split_k=2),
+    "fold_and_split": FusedConfig(8, 64, num_warps=8, fold_k=2, split_k=2),
     "chiplets": FusedConfig(8, 64, chiplet_order=True, weight_cache_hint=".cg"),
     "chiplets_and_split": FusedConfig(chiplet_order=True, split_k=4),
     "quantize_once": FusedConfig(32, 64, quantize_once=True),

@@ -14,7 +14,7 @@ _FUSED_CHOICES: dict[str, Sequence[int | str]] = {
     "block_m": (4, 8, 16, 32, 64, 128),
     "block_n": (32, 64, 128, 256, 512),
     "block_k": (256, 512, 1024, 2048),
-    "num_warps": (1, 2, 4, 8),
+    "num_warps": (2, 4, 8),  # with one wave, Triton 3.6 gives up the scaled MFMA
     "num_stages": (1, 2, 3, 4),
     "waves_per_eu": range(9),
     "unroll_k": range(1, 17),
@@ -139,7 +139,7 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
     hint = {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
     yield from ({}, {"store_cache_hint": ".wt"}, hint, {"chiplet_order": True})
     yield {"store_cache_hint": ".wt", "weight_cache_hint": ".cg", "chiplet_order": True}
-    yield {"num_warps": 4 if base.num_warps == 8 else 8}
+    yield {"num_warps": 8 if base.num_warps == 4 and base.block_n > 64 else base.num_warps // 2}
     yield {"block_n": 128 if base.block_n == 64 else base.block_n // 2}
 
     def cut(rows: int, columns: int, split: int, fold: int, once: bool) -> dict[str, Any]:

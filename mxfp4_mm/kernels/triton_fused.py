@@ -110,6 +110,18 @@ def _tl_load_weights(
     return packed.reshape(ROWS, BLOCK_K // 2), scales.reshape(ROWS, BLOCK_K // 32)
 
 
+@triton.jit
+def _tl_halve_diagonal(x: tl.tensor) -> tl.tensor:
+    """Halve the last two axes, adding neighbours on their diagonal.
+
+    A masked `tl.sum` would be shorter, but Triton 3.6 gets it wrong for some layouts of the waves.
+    """
+    HALF: tl.constexpr = x.shape[3] // 2
+    blocks = x.reshape(x.shape[0], x.shape[1], HALF, 2, HALF, 2).permute(0, 1, 2, 4, 3, 5)
+    left, right = blocks.split()
+    return left.split()[0] + right.split()[1]
+
+
 @triton.jit(do_not_specialize=["m"])
 def mxfp4_gemm_kernel(
     a_ptr: tl.tensor,
@@ -189,9 +201,12 @@ def mxfp4_gemm_kernel(
     if FOLD > 1:
         # Every stretch of A met every stretch of B. Only those at the same place in K count.
         total = total.reshape(BLOCK_M, FOLD, FOLD * BLOCK_N // 32 // WAVES, 2, WAVES, 16)
-        total = total.permute(0, 1, 2, 4, 3, 5).reshape(BLOCK_M, FOLD * FOLD, BLOCK_N)
-        meeting = tl.arange(0, FOLD * FOLD)[:, None]
-        total = tl.sum(tl.where(meeting // FOLD == meeting % FOLD, total, 0.0), 1)
+        total = total.permute(0, 1, 2, 4, 3, 5).reshape(BLOCK_M, FOLD, FOLD, BLOCK_N)
+        total = total.permute(0, 3, 1, 2)
+        for _ in tl.static_range(3):  # FOLD is 8 at most
+            if total.shape[3] > 1:
+                total = _tl_halve_diagonal(total)
+        total = total.reshape(BLOCK_M, BLOCK_N)
     else:
         panel = index // 16
         group = panel // (2 * WAVES) * WAVES + panel % WAVES
