@@ -139,7 +139,8 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
     hint = {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
     yield from ({}, {"store_cache_hint": ".wt"}, hint, {"chiplet_order": True})
     yield {"store_cache_hint": ".wt", "weight_cache_hint": ".cg", "chiplet_order": True}
-    yield {"num_warps": 8 if base.num_warps == 4 and base.block_n > 64 else base.num_warps // 2}
+    other_warps = 8 if base.num_warps == 4 and base.block_n > 64 else base.num_warps // 2
+    yield {"num_warps": other_warps, "waves_per_eu": 0}
     yield {"block_n": 128 if base.block_n == 64 else base.block_n // 2}
 
     def cut(rows: int, columns: int, split: int, fold: int, once: bool) -> dict[str, Any]:
@@ -149,7 +150,7 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
         tile |= {"split_k": split, "fold_k": fold, "quantize_once": once, "waves_per_eu": 0}
         # Load everything at once if registers can hold it. Software decoding leaves them no room.
         tile["unroll_k"] = min(ceil_div(k, depth * fold * split), 16)
-        fits = native and _fused_thread_bytes(tile) <= (768 if warps == 8 else 1280)
+        fits = native and _fused_thread_bytes(tile) <= (768 if warps == 8 else 1000)
         return tile if fits else tile | {"unroll_k": 1}
 
     def busiest(tile: tuple[int, int], split: int = 1) -> float:
@@ -159,7 +160,7 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
 
     heights = [rows for rows in (4, 8, 16, 32, 64) if rows < 2 * m or rows == 4]
     widths = (32, 64, 128, 256) if native else (32, 64, 128)
-    tiles = [(rows, columns) for rows in heights for columns in widths]
+    tiles = [(rows, columns) for rows in heights for columns in widths if rows <= columns]
     for tile in sorted(tiles, key=lambda tile: busiest(tile, base.split_k))[:10]:
         yield cut(*tile, base.split_k, 1, False)
     for rows, columns, fold in ((8, 32, 4), (4, 32, 4), (4, 64, 4), (4, 32, 8), (16, 32, 2)):

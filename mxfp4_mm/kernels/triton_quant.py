@@ -1,5 +1,7 @@
 """Quantizing A in a launch of its own."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -37,6 +39,7 @@ def mxfp4_quantize_kernel(
     tl.store(scale_ptr + tl_scale_offset(rows, tile_k * 8 + tl.arange(0, 8), K), scales)
 
 
+@functools.lru_cache(maxsize=256)
 def describe_quantize(m: int, k: int, native: bool) -> TritonPlan:
     """The launch that turns `a` into `a_q` and `a_scale_sh`."""
     scale_shape, rows = shuffled_scale_shape(m, k), 16
