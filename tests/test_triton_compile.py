@@ -29,14 +29,15 @@ leaderboard_triton = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="counts hold for the leaderboard's Triton 3.6"
 )
 
-# The leaderboard's rank 8: its settings, launches, and instructions under Triton 3.6.0.
+# The leaderboard's rank 8: its settings, its launches, and its instructions under Triton 3.6.0,
+# which vary a little with how it is specialised. These are the lowest counts seen.
 RANK_8 = {
     Shape(4, 2880, 512): (FusedConfig(4, 128, 256, 4, 2, 1), 1, 403),
-    Shape(16, 2112, 7168): (FusedConfig(16, 128, 512, 4, 2, 3, split_k=14), 2, 523),
-    Shape(32, 4096, 512): (FusedConfig(16, 32, 256, 4, 3, 3), 1, 486),
+    Shape(16, 2112, 7168): (FusedConfig(16, 128, 512, 4, 2, 3, split_k=14), 2, 510),
+    Shape(32, 4096, 512): (FusedConfig(16, 32, 256, 4, 3, 3), 1, 483),
     Shape(32, 2880, 512): (FusedConfig(8, 128, 256, 4, 2, 2), 1, 418),
-    Shape(64, 7168, 2048): (FusedConfig(16, 128, 512, 4, 2, 2), 1, 931),
-    Shape(256, 3072, 1536): (FusedConfig(16, 256, 512, 8, 2, 2), 1, 709),
+    Shape(64, 7168, 2048): (FusedConfig(16, 128, 512, 4, 2, 2), 1, 899),
+    Shape(256, 3072, 1536): (FusedConfig(16, 256, 512, 8, 2, 2), 1, 680),
 }
 
 

@@ -70,8 +70,8 @@ def _fused_thread_bytes(fields: dict[str, Any]) -> int:
 
 
 # These start from the settings that the leaderboard's rank 8 measured on an MI355X. K steps are
-# widened or unrolled until a workgroup waits for memory once. At K = 512, tiles are 64 wide: no
-# workgroup does more than it did, and all of them still run at once.
+# widened or unrolled until a workgroup waits for memory once. At K = 512, tiles are 64 wide,
+# which keeps B out of LDS or uses more compute units, still in one round.
 _GFX950_TABLE = {
     Shape(4, 2880, 512): FusedConfig(4, 64, 512, waves_per_eu=2, weight_cache_hint=".cg"),
     Shape(16, 2112, 7168): FusedConfig(
