@@ -1,0 +1,274 @@
+// Larger M: wgmma, with decoded weights as its register operand and rounded A as its shared-memory
+// one. A block computes the transpose of one tile of C, and its warps have three roles:
+//
+// - The fetcher copies A, weights and scales into a ring of slots, one step of K to a slot.
+// - Rounders round A in place. With ROUND_WARPS = 0 there are none: `round_a.cu` ran first.
+// - Multipliers each decode 16 weight rows. TEAMS sets of them take turns at the steps.
+//
+// A cluster of SPLIT blocks shares K. Partial sums meet in shared memory, in a fixed order.
+//
+// Compile-time settings: K, and the fields of PipelinedConfig in config.py, which checks them.
+#include "async.cuh"
+#include "wgmma.cuh"
+
+constexpr u32 M_TILES = TILE_M / 8, GROUPS = TILE_N / 16, PANELS = STEP / 64;
+constexpr u32 ALL_STEPS = (K + STEP - 1) / STEP, MAX_STEPS = (ALL_STEPS + SPLIT - 1) / SPLIT;
+constexpr u32 SOURCES = TEAMS * SPLIT, OWNED = (GROUPS + SPLIT - 1) / SPLIT;
+
+// If all steps fit the ring, the last warp fetches them before it takes its other role.
+constexpr bool REFILL = MAX_STEPS > SLOTS;
+constexpr u32 FIRST_STEPS = REFILL ? SLOTS : MAX_STEPS;
+constexpr u32 MULTIPLY_WARPS = TEAMS * GROUPS, WARPS = MULTIPLY_WARPS + ROUND_WARPS + REFILL;
+
+// A step of A is so many pieces of one block for each lane, and so many warps share them.
+constexpr u32 PIECES = M_TILES * STEP / 128, ROUNDERS = ROUND_WARPS < PIECES ? ROUND_WARPS : PIECES;
+
+// Offsets in shared memory. A slot's barriers say that raw A is FETCHED, that both operands are
+// READY, and that it is EMPTY again. SUMMED says that a group's partial sums have arrived.
+constexpr u32 A_BYTES = TILE_M * STEP * 2, CODE_BYTES = TILE_N * STEP / 2, SCALE_BYTES = TILE_N * 8;
+constexpr u32 PARTIAL_BYTES = M_TILES * 512;
+constexpr u32 CODES = SLOTS * A_BYTES, SCALES = CODES + SLOTS * CODE_BYTES, PARTIALS = SCALES + SLOTS * SCALE_BYTES;
+constexpr u32 FETCHED = PARTIALS + OWNED * (SOURCES - 1) * PARTIAL_BYTES;
+constexpr u32 READY = FETCHED + SLOTS * 8, EMPTY = READY + SLOTS * 8, SUMMED = EMPTY + SLOTS * 8;
+static_assert(SUMMED + OWNED * 8 == SHARED_BYTES);
+
+struct Block {
+  u32 base;  // of shared memory
+  u32 rank, first_row, first_group, first_step, steps;
+
+  DEVICE static u32 slot(u32 step) { return REFILL ? step % SLOTS : step; }
+  DEVICE u32 barrier(u32 kind, u32 step) const { return base + kind + slot(step) * 8; }
+  DEVICE void wait(u32 kind, u32 step) const { barrier_wait(barrier(kind, step), REFILL ? step / SLOTS : 0); }
+};
+
+struct Fetcher {
+  const Block& block;
+  const TensorMap &a, &codes, &scales;
+
+  DEVICE void fetch_weights(u32 step) const {
+    const u32 ready = block.barrier(READY, step), slot = block.slot(step), at = (block.first_step + step) * STEP;
+    barrier_expect(ready, CODE_BYTES + SCALE_BYTES + (ROUND_WARPS ? 0 : A_BYTES));
+    copy_box(block.base + CODES + slot * CODE_BYTES, codes, at, block.first_group, ready);
+    copy_box(block.base + SCALES + slot * SCALE_BYTES, scales, at / 256 * 32, block.first_group / 2, ready);
+  }
+
+  DEVICE void fetch_a(u32 step) const {
+    const u32 barrier = block.barrier(ROUND_WARPS ? FETCHED : READY, step);
+    if (ROUND_WARPS) barrier_expect(barrier, A_BYTES);
+    copy_panels(block.base + block.slot(step) * A_BYTES, a, block.first_row, (block.first_step + step) * PANELS, barrier);
+  }
+
+  // The first copies go out before the block meets.
+  DEVICE void start() const {
+    if (!elect_one_lane()) return;
+    prefetch_map(a), prefetch_map(codes), prefetch_map(scales);
+    UNROLL for (u32 step = 0; step < FIRST_STEPS; ++step) {
+      if (ROUND_WARPS) barrier_init(block.barrier(FETCHED, step), 1);
+      barrier_init(block.barrier(READY, step), 1 + ROUNDERS);
+      if (step == 0 && block.steps) {
+        publish_barriers();
+        if (ROUND_WARPS) fetch_a(0);
+        fetch_weights(0);
+      }
+    }
+    publish_barriers();
+  }
+
+  DEVICE void finish() const {
+    const u32 first_steps = min(FIRST_STEPS, block.steps);
+#pragma unroll 1
+    for (u32 step = 1; step < first_steps; ++step) {
+      if (elect_one_lane()) {
+        if (ROUND_WARPS) fetch_a(step);
+        fetch_weights(step);
+      }
+    }
+    if (!ROUND_WARPS) {
+      asm volatile("griddepcontrol.wait;" ::: "memory");  // for round_a.cu
+#pragma unroll 1
+      for (u32 step = 0; step < first_steps; ++step)
+        if (elect_one_lane()) fetch_a(step);
+    }
+#pragma unroll 1
+    for (u32 step = SLOTS; REFILL && step < block.steps; ++step) {
+      block.wait(EMPTY, step - SLOTS);
+      if (elect_one_lane()) fetch_weights(step), fetch_a(step);
+    }
+  }
+};
+
+DEVICE void round_steps(const Block& block, u32 rounder, u32 lane) {
+  constexpr u32 CREW = ROUNDERS ? ROUNDERS : 1;
+  // A piece is 2048 bytes: 16 rows of a panel, or with TILE_M = 8 two panels.
+  u32 own = block.base + lane / 16 * 1024 + lane % 8 * 128 + (lane / 8 % 2 * 4 ^ lane % 8) * 16;
+  pin(own);
+#pragma unroll 1
+  for (u32 step = rounder / CREW; step < block.steps; step += ROUND_WARPS / CREW) {
+    block.wait(FETCHED, step);
+#pragma unroll 1
+    for (u32 turn = 0; turn < PIECES / CREW; ++turn) {
+      const u32 first = own + block.slot(step) * A_BYTES + (turn * CREW + rounder % CREW) * 2048;
+      uint4 words[4];
+      UNROLL for (int w = 0; w < 4; ++w) words[w] = load_16(first ^ w * 16);
+      round_block(words);
+      UNROLL for (int w = 0; w < 4; ++w) store_16(first ^ w * 16, words[w]);
+    }
+    fence_async();
+    __syncwarp();
+    if (elect_one_lane()) barrier_arrive(block.barrier(READY, step));
+  }
+}
+
+// Lane (g, t) works on weight rows 2 g and 2 g + 1, so that its results are neighbours in C.
+// For g >= 4 they are swapped, which keeps ldmatrix free of bank conflicts.
+DEVICE u32 weight_row(u32 g, u32 half) { return 2 * g + (half ^ g / 4); }
+
+using Sums = float[M_TILES * 4];
+
+struct Multiplier {
+  // Blocks of 32 decoded for each wgmma group. Large tiles have registers for only one.
+  static constexpr u32 BATCH = TILE_M >= 128 ? 1 : 2;
+  const Block& block;
+  u32 codes_at, scales_at, survey_at, selector;
+
+  DEVICE Multiplier(const Block& block, u32 group, u32 lane) : block(block) {
+    pin(codes_at = block.base + CODES + group * STEP * 8 + lane / 16 * 256 + weight_row(lane % 8, lane / 8 % 2) * 16);
+    pin(scales_at = block.base + SCALES + group / 2 * 256 + lane / 4 * 8);
+    pin(survey_at = block.base + SCALES + group / 4 * 512 + lane * 16);
+    // For prmt: a scale byte of each of the two rows, with its top bit copied into the byte above.
+    pin(selector = (lane < 16 ? 0xC480 : 0x80C4) + group % 2 * 0x1111);
+  }
+
+  // Without ANY_RANGE this declines a step that has a large scale. All four warps of a warpgroup
+  // survey the same bytes, because they must run the same wgmma instructions.
+  template <bool ANY_RANGE>
+  DEVICE bool multiply(u32 step, Sums& sums) const {
+    const u32 slot = block.slot(step), at = block.first_step + step;
+    block.wait(READY, step);
+    const uint4 survey = load_16(survey_at + slot * SCALE_BYTES);
+    u32 codes[PANELS][4];  // indexed by 2 * block + row
+    uint2 scales[4];       // word c of each row holds the scales of blocks c and c + 4
+    load_matrices(codes[0], codes_at + slot * CODE_BYTES);
+    UNROLL for (int c = 0; c < 4; ++c) scales[c] = load_8(scales_at + slot * SCALE_BYTES + c * 64);
+    const u32 large = (survey.x | survey.y | survey.z | survey.w) & LARGE_SCALE * 0x01010101;
+    if (!ANY_RANGE && __any_sync(ALL_LANES, large)) return false;
+
+    const u32 panels = (block.base & 0x3FFFF) / 16 + slot * (A_BYTES / 16);
+    UNROLL for (u32 first = 0; first < 2 * PANELS; first += BATCH) {
+      const u32 p = first / 2;
+      if (first % 2 == 0 && p + 1 < PANELS) load_matrices(codes[p + 1], codes_at + slot * CODE_BYTES + (p + 1) * 512);
+      if (first >= 2 * BATCH) wgmma_wait<1>();  // frees the registers of the batch before last
+      u32 w[BATCH][2][4];
+      UNROLL for (u32 b = 0; b < BATCH; ++b) {
+        const uint2 word = scales[(first + b) % 4];
+        const u32 upper_half = STEP == 256 ? p / 2 : at % 2;
+        u32 bytes;
+        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(word.x), "r"(word.y), "r"(selector + upper_half * 0x2222));
+        // Past K both operands are zero, but a padding scale of NaN would still get through.
+        if (ANY_RANGE) bytes &= K % STEP == 0 || at * PANELS + p < K / 64 ? 0xFF * BOTH : 0;
+        const u32 factors = decode_factors<ANY_RANGE>(bytes);
+        UNROLL for (int row = 0; row < 2; ++row) {
+          decode_word<ANY_RANGE>(codes[p][(first + b) % 2 * 2 + row], both_halves(factors, row), w[b][row]);
+          UNROLL for (u32& pair : w[b][row]) pin(pair);
+        }
+      }
+      wgmma_begin();
+      UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
+        const u32 *upper = w[i / 2][0] + i % 2 * 2, *lower = w[i / 2][1] + i % 2 * 2;
+        const u64 panel = panel_descriptor(panels + p * TILE_M * 8 + first % 2 * 4 + i * 2);
+        wgmma(sums, upper[0], lower[0], upper[1], lower[1], panel);
+      }
+      wgmma_commit();
+    }
+    wgmma_wait<0>();  // one left running across a branch makes the assembler serialise them all
+    UNROLL for (u32 i = 0; i < M_TILES * 4; ++i) pin(sums[i]);
+    if (REFILL && elect_one_lane()) barrier_arrive(block.barrier(EMPTY, step));
+    return true;
+  }
+};
+
+// Team 0 of one block owns each group of rows. Returns whether this warp has the whole sums.
+DEVICE bool gather_sums(const Block& block, u32 team, u32 group, u32 lane, Sums& sums) {
+  const u32 owner = group % SPLIT, source = (block.rank + SPLIT - owner) % SPLIT * TEAMS + team;
+  const u32 partials = block.base + PARTIALS + group / SPLIT * (SOURCES - 1) * PARTIAL_BYTES + lane * 16;
+  const u32 summed = block.base + SUMMED + group / SPLIT * 8, mine = partials + (source - 1) * PARTIAL_BYTES;
+  const auto bits = [&](u32 i) -> uint4 {
+    const float* v = sums + 4 * i;
+    return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
+  };
+  if (source >= TEAMS) {
+    const u32 target = in_block(owner, mine), barrier = in_block(owner, summed);
+    UNROLL for (u32 i = 0; i < M_TILES; ++i) send_16(target + i * 512, bits(i), barrier);
+    return false;
+  }
+  if (source > 0) {
+    UNROLL for (u32 i = 0; i < M_TILES; ++i) store_16(mine + i * 512, bits(i));
+    __syncwarp();
+    if (elect_one_lane()) barrier_arrive(summed);
+    return false;
+  }
+  if (elect_one_lane()) barrier_expect(summed, (SOURCES - TEAMS) * PARTIAL_BYTES);
+  barrier_wait(summed, 0);
+  UNROLL for (u32 other = 1; other < SOURCES; ++other) {
+    UNROLL for (u32 i = 0; i < M_TILES; ++i) {
+      const uint4 part = load_16(partials + (other - 1) * PARTIAL_BYTES + i * 512);
+      sums[4 * i] += __uint_as_float(part.x), sums[4 * i + 1] += __uint_as_float(part.y);
+      sums[4 * i + 2] += __uint_as_float(part.z), sums[4 * i + 3] += __uint_as_float(part.w);
+    }
+  }
+  return true;
+}
+
+DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane, const Sums& sums) {
+  const u32 row = first_row + lane % 4 * 2, order = lane < 16 ? 0x3210 : 0x1032;  // see `weight_row`
+  u16* target = out + (row * n + first_column + lane / 4 * 2);
+  const int rows_left = m - row;
+  UNROLL for (int i = 0; i < 2 * M_TILES; ++i) {
+    const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    const u32 pair = __byte_perm(to_bf16x2(sums[at], sums[at + 2]), 0, order);
+    asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %2, %3; @inside st.global.u32 [%0], %1; }"
+                 ::"l"(target + u64(n) * below), "r"(pair), "r"(rows_left), "r"(below));  // no branches
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
+#if SPLIT > 1
+__cluster_dims__(SPLIT, 1, 1)
+#endif
+mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
+                const __grid_constant__ TensorMap scales, u16* out, u32 m, u32 n) {
+  extern __shared__ __align__(1024) u8 shared[];
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const u32 rank = blockIdx.x % SPLIT, first_step = rank * ALL_STEPS / SPLIT;
+  const u32 steps = ALL_STEPS % SPLIT ? (rank + 1) * ALL_STEPS / SPLIT - first_step : MAX_STEPS;
+  const Block block = {address_of(shared), rank, blockIdx.x / SPLIT * TILE_M, n_tile_index() * GROUPS, first_step, steps};
+  const Fetcher fetcher = {block, a, codes, scales};
+
+  if (warp == WARPS - 1) fetcher.start();
+  if (warp == 0 && elect_one_lane()) {
+    if (REFILL) UNROLL for (u32 step = 0; step < SLOTS; ++step) barrier_init(block.barrier(EMPTY, step), GROUPS);
+    if (SOURCES > 1) UNROLL for (u32 i = 0; i < OWNED; ++i) barrier_init(block.base + SUMMED + i * 8, TEAMS);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (SPLIT > 1) cluster_arrive();
+  if (warp == WARPS - 1) {
+    fetcher.finish();
+    if (REFILL) return;
+  }
+  if (ROUND_WARPS && warp >= MULTIPLY_WARPS) return round_steps(block, warp - MULTIPLY_WARPS, lane);
+
+  const u32 team = TEAMS > 1 ? warp / GROUPS : 0, group = TEAMS > 1 ? warp % GROUPS : warp;
+  const Multiplier multiplier(block, group, lane);
+  Sums sums = {};
+  if (SPLIT > 1) cluster_wait();
+  u32 step = team;
+#pragma unroll 1
+  while (step < steps && multiplier.multiply<false>(step, sums)) step += TEAMS;
+#pragma unroll 1
+  for (; RARELY(step < steps); step += TEAMS) multiplier.multiply<true>(step, sums);
+
+  if (SOURCES > 1 && !gather_sums(block, team, group, lane, sums)) return;
+  const u32 column = (block.first_group + group) * 16;
+  if (column < n) store_sums(out, m, n, block.first_row, column, lane, sums);
+}

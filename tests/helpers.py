@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from mxfp4_mm.compare import compare
+from mxfp4_mm.inputs import default_device, make_inputs
+from mxfp4_mm.oracle import exact_gemm
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CPU_STRATEGIES = ["default", "asm", "csv", "auto"]
+GPU_STRATEGIES = ["default", "asm", "csv", "graph", "fused", "auto"]
+# (device, strategy, backend) for each of our own implementations.
+OWN_PATHS = [
+    ("cpu", "default", "torch"),
+    pytest.param("cuda", "default", "triton", marks=pytest.mark.gpu),
+    pytest.param("cuda", "graph", "triton", marks=pytest.mark.gpu),
+    pytest.param("cuda", "fused", "triton", marks=pytest.mark.gpu),
+    pytest.param("cuda", "fused", "hopper", marks=pytest.mark.hopper),
+]
+
+
+def operands(m, n, k, seed=0, device=None):
+    """(a, b_shuffle, b_scale_sh), with NaN in the scales' padding."""
+    a, _, _, b_shuffle, b_scale_sh = make_inputs(m, n, k, seed, device or default_device())
+    return a, b_shuffle.view(torch.uint8), b_scale_sh.view(torch.uint8)
+
+
+def assert_right(result, *inputs):
+    comparison = compare(result, exact_gemm(*inputs))
+    assert comparison.passed, comparison.details
