@@ -7,8 +7,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+from mxfp4_mm.environment import VARIABLES, parse_settings
+
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("MXFP4_GOLDEN_DIR", ROOT.parent / "shared" / "golden"))
+# `MXFP4_STRATEGY=asm pytest` puts that strategy through test_submission.py.
+USERS_VARIABLES = {name: os.environ[name] for name in VARIABLES if name in os.environ}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,3 +48,32 @@ def golden():
     if not GOLDEN.is_dir():
         pytest.skip("aiter's golden vectors are absent; set MXFP4_GOLDEN_DIR")
     return load_golden
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    """No test sees the user's variables or tuning table unless it asks for them."""
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    parse_settings.cache_clear()
+
+
+@pytest.fixture
+def users_environment(clean_environment, monkeypatch):
+    for name, value in USERS_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process. Gives (exit code, stdout, stderr)."""
+    from mxfp4_mm.cli.app import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["mxfp4-mm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,52 @@
+"""From tensors to a plan, and the call."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from mxfp4_mm.devices import target_of
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.operands import check_operands, dense_and_aligned
+from mxfp4_mm.problem import Plan, Problem, Settings
+from mxfp4_mm.shapes import Shape, require_shape
+from mxfp4_mm.strategies.registry import plan_strategy
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(strategy: str, shape: Shape, device: torch.device, settings: Settings) -> Plan:
+    return plan_strategy(strategy, Problem(require_shape(shape), target_of(device), settings))
+
+
+def run_gemm(
+    a: torch.Tensor,
+    b_shuffle: torch.Tensor,
+    b_scale_sh: torch.Tensor,
+    strategy: str,
+    settings: Settings,
+) -> torch.Tensor:
+    """Multiply operands that have passed `check_operands`."""
+    if a.ndim != 2:
+        rows = run_gemm(a.reshape(-1, a.shape[-1]), b_shuffle, b_scale_sh, strategy, settings)
+        return rows.view(*a.shape[:-1], b_shuffle.shape[0])
+    (m, k), n = a.shape, b_shuffle.shape[0]
+    if m == 0:
+        return a.new_empty((0, n))
+    if a.is_cuda and a.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(a.device):
+            return run_gemm(a, b_shuffle, b_scale_sh, strategy, settings)
+    run = plan_for(strategy, Shape(m, n, k), a.device, settings).run
+    a = a.detach() if a.requires_grad else a
+    return run(dense_and_aligned(a), dense_and_aligned(b_shuffle), dense_and_aligned(b_scale_sh))
+
+
+def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:
+    """The task's `custom_kernel`. It reads neither B nor B_q."""
+    if not isinstance(data, tuple | list) or len(data) != 5:
+        got = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
+        raise InputError(f"data: expected (A, B, B_q, B_shuffle, B_scale_sh), got {got}")
+    a, _, _, b_shuffle, b_scale_sh = data
+    b_shuffle, b_scale_sh = check_operands(a, b_shuffle, b_scale_sh)
+    if a.ndim != 2:
+        raise InputError(f"a: expected 2 dimensions, got shape {list(a.shape)}")
+    return run_gemm(a, b_shuffle, b_scale_sh, settings.strategy, settings)

@@ -1,0 +1,40 @@
+"""Checking a GEMM's arguments before anything is launched."""
+
+import torch
+
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.format import FP4_DTYPES, SCALE_DTYPES, as_bytes, require_tensor
+from mxfp4_mm.layouts import require_weight_shape, shuffled_scale_shape
+
+
+def check_operands(
+    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Raise unless `a [..., K]` and the packed weight fit together. Returns the weight as uint8."""
+    require_tensor("a", a, (torch.bfloat16,))
+    b_shuffle = as_bytes("b_shuffle", b_shuffle, FP4_DTYPES)
+    b_scale_sh = as_bytes("b_scale_sh", b_scale_sh, SCALE_DTYPES)
+    n, k = require_weight_shape("b_shuffle", b_shuffle, 2)
+    if a.ndim == 0 or a.shape[-1] != k:
+        raise InputError(
+            f"a: expected shape [..., {k}] to match b_shuffle, which holds K = {k} values a row, "
+            f"got {list(a.shape)}"
+        )
+    padded = shuffled_scale_shape(n, k)
+    if b_scale_sh.shape != padded:
+        raise InputError(
+            f"b_scale_sh: expected the padded, shuffled shape {list(padded)} for N = {n} and "
+            f"K = {k}, got {list(b_scale_sh.shape)}; pack_weight makes it"
+        )
+    device = a.device
+    for name, tensor in (("b_shuffle", b_shuffle), ("b_scale_sh", b_scale_sh)):
+        if tensor.device != device:
+            raise InputError(f"{name}: expected device {device}, like a, got {tensor.device}")
+    return b_shuffle, b_scale_sh
+
+
+def dense_and_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy if kernels cannot read it in 16-byte words."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

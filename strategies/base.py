@@ -1,0 +1,14 @@
+"""The parts of a strategy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mxfp4_mm.problem import Plan, Problem
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    summary: str
+    refusal: Callable[[Problem], str | None]  # why it cannot run a problem, or None if it can
+    plan: Callable[[Problem], Plan]  # called only for problems that it can run
