@@ -1,0 +1,102 @@
+"""`gemm`, and the torch.library operator behind it."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from mxfp4_mm.dispatch import run_gemm
+from mxfp4_mm.environment import current_settings
+from mxfp4_mm.errors import InputError, UnsupportedError
+from mxfp4_mm.format import require_tensor
+from mxfp4_mm.operands import check_operands
+from mxfp4_mm.strategies.registry import strategy_named
+
+
+def _run(
+    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None
+) -> torch.Tensor:
+    settings = current_settings()
+    return run_gemm(a, b_shuffle, b_scale_sh, strategy or settings.strategy, settings)
+
+
+@torch.library.custom_op("mxfp4_mm::gemm", mutates_args=())
+def gemm_op(
+    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None = None
+) -> torch.Tensor:
+    return _run(a, *check_operands(a, b_shuffle, b_scale_sh), strategy)
+
+
+@gemm_op.register_fake
+def _(
+    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None = None
+) -> torch.Tensor:
+    return a.new_empty((*a.shape[:-1], b_shuffle.shape[0]))
+
+
+# An operator, so that it raises when a gradient is computed rather than when one is traced.
+@torch.library.custom_op("mxfp4_mm::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: torch.Tensor, k: int) -> torch.Tensor:
+    raise UnsupportedError("mxfp4-mm is for inference only: its GEMM has no gradient")
+
+
+@_refuse_gradient.register_fake
+def _(gradient: torch.Tensor, k: int) -> torch.Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], k))
+
+
+def _remember_k(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.k = inputs[0].shape[-1]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _refuse_gradient(gradient, ctx.k), None, None, None
+
+
+gemm_op.register_autograd(_backward, setup_context=_remember_k)
+
+
+def _is_observed(a: torch.Tensor) -> bool:
+    """Whether torch must see the call. If not, skipping its dispatcher saves host time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(a) is not torch.Tensor
+        or (a.requires_grad and torch.is_grad_enabled())
+        or a.is_meta
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()
+    )
+
+
+def gemm(
+    a: torch.Tensor,
+    b_shuffle: torch.Tensor,
+    b_scale_sh: torch.Tensor,
+    *,
+    strategy: str | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Quantize `a` to MXFP4 and multiply it by the transpose of a packed weight.
+
+    Args:
+        a: bf16 `[..., K]`, with any strides.
+        b_shuffle: `[N, K/2]` from `pack_weight`, as uint8 or float4_e2m1fn_x2.
+        b_scale_sh: `[ceil256(N), ceil8(K/32)]` from `pack_weight`, as uint8 or float8_e8m0fnu.
+        strategy: a strategy's name. None takes MXFP4_STRATEGY, or else `auto`.
+        out: bf16 `[..., N]`, with any strides, to copy the result into.
+
+    Returns:
+        bf16 `[..., N]`: `out`, or a new contiguous tensor.
+    """
+    b_shuffle, b_scale_sh = check_operands(a, b_shuffle, b_scale_sh)
+    if strategy is not None:
+        strategy = strategy_named(strategy).name
+    if out is not None:
+        shape = [*a.shape[:-1], b_shuffle.shape[0]]
+        require_tensor("out", out, (torch.bfloat16,))
+        if list(out.shape) != shape or out.device != a.device:
+            raise InputError(
+                f"out: expected shape {shape} on {a.device}, got {list(out.shape)} on {out.device}"
+            )
+    result = (gemm_op if _is_observed(a) else _run)(a, b_shuffle, b_scale_sh, strategy)
+    return result if out is None else out.copy_(result)
