@@ -1,0 +1,3 @@
+from mxfp4_mm.cli.app import main
+
+main()
