@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from mxfp4_mm.environment import VARIABLES, parse_settings
+from mxfp4_mm.environment import VARIABLES, forget_settings
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("MXFP4_GOLDEN_DIR", ROOT.parent / "shared" / "golden"))
@@ -56,7 +56,7 @@ def clean_environment(monkeypatch, tmp_path):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    parse_settings.cache_clear()
+    forget_settings()
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from mxfp4_mm.cli.common import (
 )
 from mxfp4_mm.cli.runs import Report, shape_label
 from mxfp4_mm.devices import target_of
-from mxfp4_mm.environment import parse_settings, tuning_table_path, untuned_settings
+from mxfp4_mm.environment import forget_settings, settings_without_files, tuning_table_path
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.inputs import default_device
 from mxfp4_mm.problem import Problem
@@ -115,7 +115,7 @@ def tune(
 
     Each shape is saved when it is done. After an interruption, run the same command again.
     """
-    settings, target = untuned_settings(), target_of(default_device())
+    settings, target = settings_without_files(), target_of(default_device())
     table = TileTable(csv) if csv else FusedTable(tuning_table_path())
     problems = [Problem(s, target, settings) for s in parse_shapes(shapes, BENCHMARK_SHAPES)]
     for problem in problems:
@@ -134,7 +134,7 @@ def tune(
         reports.append(
             report | ({"status": "kept"} if kept else _tune_shape(table, problem, limit, runs))
         )
-    parse_settings.cache_clear()
+    forget_settings()
     if as_json:
         print_json(reports)
     else:

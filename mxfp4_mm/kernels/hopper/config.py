@@ -70,14 +70,16 @@ class PipelinedConfig:
     def __post_init__(self) -> None:
         _require_fields(
             self,
-            tile_m=(8, 16, 32, 64, 128, 192, 256),
+            tile_m=(16, 32, 64, 128, 256),
             tile_n=(64, 128, 192, 256),
-            split=range(1, 9),
-            teams=(1, 2, 3, 4),
+            split=(1, 2, 4, 8),
+            teams=(1, 2, 4),
             round_warps=(0, 4, 8),
             step=(128, 256),
             slots=range(2, 17),
         )
+        if self.tile_m < 8 * self.teams * self.split:
+            raise InputError(f"tile_m: expected at least 8 x teams x split, got {self.tile_m}")
         _require_room(self)
         # A wait on a barrier must not skip a round, so a slot always has the same warps.
         pieces = self.tile_m * self.step // 1024
@@ -103,12 +105,15 @@ class PipelinedConfig:
     @property
     def shared_bytes(self) -> int:
         slot = (self.tile_m * 2 + self.tile_n // 2) * self.step + self.tile_n * 8 + 24
-        partials = (self.teams * self.split - 1) * self.tile_m * 64 + 8
-        return self.slots * slot + ceil_div(self.tile_n // 16, self.split) * partials
+        partials = (self.teams * self.split - 1) * self.tile_m * self.tile_n * 4 // self.split
+        return self.slots * slot + partials + self.teams * self.tile_n // 2
+
+    def refills(self, k: int) -> bool:
+        """Whether slots are used more than once, which takes a warp of its own."""
+        return ceil_div(k, self.step * self.split) > self.slots
 
     def threads(self, k: int) -> int:
-        refills = ceil_div(k, self.step * self.split) > self.slots
-        return 32 * (self._working_warps + refills)
+        return 32 * (self._working_warps + self.refills(k))
 
 
 HopperConfig = DirectConfig | PipelinedConfig

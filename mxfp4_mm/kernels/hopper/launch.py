@@ -4,11 +4,15 @@ from dataclasses import asdict
 
 import torch
 
+from mxfp4_mm.kernels.hopper.compiler import Build
 from mxfp4_mm.kernels.hopper.config import DirectConfig, HopperConfig, PipelinedConfig
-from mxfp4_mm.kernels.hopper.driver import Boxes, Build, bind_kernel
+from mxfp4_mm.kernels.hopper.driver import Boxes, bind_kernel
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 from mxfp4_mm.problem import Gemm
 from mxfp4_mm.shapes import Shape
+
+# What torch.compile allocates with: the same pool as torch.empty, in a third of the host time.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def builds_of(config: HopperConfig, k: int) -> list[Build]:
@@ -52,7 +56,7 @@ def plan_hopper(shape: Shape, config: HopperConfig, device: torch.device) -> Gem
     )
 
     def run(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(m, n, dtype=torch.bfloat16, device=device)
+        out = _allocate((m, n), (n, 1), torch.bfloat16)
         multiply(a.data_ptr(), b_shuffle.data_ptr(), b_scale_sh.data_ptr(), out.data_ptr())
         return out
 
@@ -73,7 +77,7 @@ def plan_hopper(shape: Shape, config: HopperConfig, device: torch.device) -> Gem
     def round_and_run(
         a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
     ) -> torch.Tensor:
-        rounded = torch.empty_like(a)
+        rounded = _allocate((m, k), (k, 1), torch.bfloat16)
         round_a(a.data_ptr(), rounded.data_ptr())
         return run(rounded, b_shuffle, b_scale_sh)
 

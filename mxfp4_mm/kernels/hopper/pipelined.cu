@@ -13,7 +13,8 @@
 
 constexpr u32 M_TILES = TILE_M / 8, GROUPS = TILE_N / 16, PANELS = STEP / 64;
 constexpr u32 ALL_STEPS = (K + STEP - 1) / STEP, MAX_STEPS = (ALL_STEPS + SPLIT - 1) / SPLIT;
-constexpr u32 SOURCES = TEAMS * SPLIT, OWNED = (GROUPS + SPLIT - 1) / SPLIT;
+// The warps that share K for a group of weight rows each finish an equal share of the rows of A.
+constexpr u32 PEERS = TEAMS * SPLIT, SHARE = M_TILES / PEERS;
 
 // If all steps fit the ring, the last warp fetches them before it takes its other role.
 constexpr bool REFILL = MAX_STEPS > SLOTS;
@@ -24,13 +25,13 @@ constexpr u32 MULTIPLY_WARPS = TEAMS * GROUPS, WARPS = MULTIPLY_WARPS + ROUND_WA
 constexpr u32 PIECES = M_TILES * STEP / 128, ROUNDERS = ROUND_WARPS < PIECES ? ROUND_WARPS : PIECES;
 
 // Offsets in shared memory. A slot's barriers say that raw A is FETCHED, that both operands are
-// READY, and that it is EMPTY again. SUMMED says that a group's partial sums have arrived.
+// READY, and that it is EMPTY again. SUMMED says that a warp's partial sums have arrived.
 constexpr u32 A_BYTES = TILE_M * STEP * 2, CODE_BYTES = TILE_N * STEP / 2, SCALE_BYTES = TILE_N * 8;
-constexpr u32 PARTIAL_BYTES = M_TILES * 512;
+constexpr u32 PARTIAL_BYTES = SHARE * 512;
 constexpr u32 CODES = SLOTS * A_BYTES, SCALES = CODES + SLOTS * CODE_BYTES, PARTIALS = SCALES + SLOTS * SCALE_BYTES;
-constexpr u32 FETCHED = PARTIALS + OWNED * (SOURCES - 1) * PARTIAL_BYTES;
+constexpr u32 FETCHED = PARTIALS + MULTIPLY_WARPS * (PEERS - 1) * PARTIAL_BYTES;
 constexpr u32 READY = FETCHED + SLOTS * 8, EMPTY = READY + SLOTS * 8, SUMMED = EMPTY + SLOTS * 8;
-static_assert(SUMMED + OWNED * 8 == SHARED_BYTES);
+static_assert(SUMMED + MULTIPLY_WARPS * 8 == SHARED_BYTES);
 
 struct Block {
   u32 base;  // of shared memory
@@ -99,7 +100,7 @@ struct Fetcher {
 
 DEVICE void round_steps(const Block& block, u32 rounder, u32 lane) {
   constexpr u32 CREW = ROUNDERS ? ROUNDERS : 1;
-  // A piece is 2048 bytes: 16 rows of a panel, or with TILE_M = 8 two panels.
+  // A piece is 2048 bytes: 16 rows of a panel.
   u32 own = block.base + lane / 16 * 1024 + lane % 8 * 128 + (lane / 8 % 2 * 4 ^ lane % 8) * 16;
   pin(own);
 #pragma unroll 1
@@ -187,43 +188,47 @@ struct Multiplier {
   }
 };
 
-// Team 0 of one block owns each group of rows. Returns whether this warp has the whole sums.
-DEVICE bool gather_sums(const Block& block, u32 team, u32 group, u32 lane, Sums& sums) {
-  const u32 owner = group % SPLIT, source = (block.rank + SPLIT - owner) % SPLIT * TEAMS + team;
-  const u32 partials = block.base + PARTIALS + group / SPLIT * (SOURCES - 1) * PARTIAL_BYTES + lane * 16;
-  const u32 summed = block.base + SUMMED + group / SPLIT * 8, mine = partials + (source - 1) * PARTIAL_BYTES;
-  const auto bits = [&](u32 i) -> uint4 {
-    const float* v = sums + 4 * i;
-    return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
-  };
-  if (source >= TEAMS) {
-    const u32 target = in_block(owner, mine), barrier = in_block(owner, summed);
-    UNROLL for (u32 i = 0; i < M_TILES; ++i) send_16(target + i * 512, bits(i), barrier);
-    return false;
-  }
-  if (source > 0) {
-    UNROLL for (u32 i = 0; i < M_TILES; ++i) store_16(mine + i * 512, bits(i));
-    __syncwarp();
-    if (elect_one_lane()) barrier_arrive(summed);
-    return false;
-  }
-  if (elect_one_lane()) barrier_expect(summed, (SOURCES - TEAMS) * PARTIAL_BYTES);
-  barrier_wait(summed, 0);
-  UNROLL for (u32 other = 1; other < SOURCES; ++other) {
-    UNROLL for (u32 i = 0; i < M_TILES; ++i) {
-      const uint4 part = load_16(partials + (other - 1) * PARTIAL_BYTES + i * 512);
-      sums[4 * i] += __uint_as_float(part.x), sums[4 * i + 1] += __uint_as_float(part.y);
-      sums[4 * i + 2] += __uint_as_float(part.z), sums[4 * i + 3] += __uint_as_float(part.w);
+using Share = float[SHARE * 4];
+
+// Send each peer its share of `sums`, and add what the peers send to this warp's own.
+DEVICE void exchange_sums(const Block& block, u32 team, u32 group, u32 lane, const Sums& sums, Share& own) {
+  const auto inbox = [&](u32 team) { return block.base + PARTIALS + (team * GROUPS + group) * (PEERS - 1) * PARTIAL_BYTES + lane * 16; };
+  const auto summed = [&](u32 team) { return block.base + SUMMED + (team * GROUPS + group) * 8; };
+  const u32 self = block.rank * TEAMS + team;
+  UNROLL for (u32 peer = 0; peer < PEERS; ++peer) {
+    const float* share = sums + peer * SHARE * 4;
+    const auto bits = [&](u32 i) -> uint4 {
+      const float* v = share + 4 * i;
+      return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
+    };
+    const u32 target = inbox(peer % TEAMS) + (self - (self > peer)) * PARTIAL_BYTES;
+    if (peer == self) {
+      UNROLL for (u32 i = 0; i < SHARE * 4; ++i) own[i] = share[i];
+    } else if (TEAMS > 1 && peer / TEAMS == block.rank) {
+      UNROLL for (u32 i = 0; i < SHARE; ++i) store_16(target + i * 512, bits(i));
+      barrier_arrive(summed(peer % TEAMS));
+    } else {
+      const u32 remote = in_block(peer / TEAMS, target), barrier = in_block(peer / TEAMS, summed(peer % TEAMS));
+      UNROLL for (u32 i = 0; i < SHARE; ++i) send_16(remote + i * 512, bits(i), barrier);
     }
   }
-  return true;
+  if (PEERS == 1) return;
+  if (elect_one_lane()) barrier_expect(summed(team), (PEERS - TEAMS) * PARTIAL_BYTES);
+  barrier_wait(summed(team), 0);
+  UNROLL for (u32 other = 1; other < PEERS; ++other) {
+    UNROLL for (u32 i = 0; i < SHARE; ++i) {
+      const uint4 part = load_16(inbox(team) + (other - 1) * PARTIAL_BYTES + i * 512);
+      own[4 * i] += __uint_as_float(part.x), own[4 * i + 1] += __uint_as_float(part.y);
+      own[4 * i + 2] += __uint_as_float(part.z), own[4 * i + 3] += __uint_as_float(part.w);
+    }
+  }
 }
 
-DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane, const Sums& sums) {
+DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane, const Share& sums) {
   const u32 row = first_row + lane % 4 * 2, order = lane < 16 ? 0x3210 : 0x1032;  // see `weight_row`
   u16* target = out + (row * n + first_column + lane / 4 * 2);
   const int rows_left = m - row;
-  UNROLL for (int i = 0; i < 2 * M_TILES; ++i) {
+  UNROLL for (int i = 0; i < 2 * SHARE; ++i) {
     const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const u32 pair = __byte_perm(to_bf16x2(sums[at], sums[at + 2]), 0, order);
     asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %2, %3; @inside st.global.u32 [%0], %1; }"
@@ -245,9 +250,12 @@ mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ Ten
   const Fetcher fetcher = {block, a, codes, scales};
 
   if (warp == WARPS - 1) fetcher.start();
-  if (warp == 0 && elect_one_lane()) {
-    if (REFILL) UNROLL for (u32 step = 0; step < SLOTS; ++step) barrier_init(block.barrier(EMPTY, step), GROUPS);
-    if (SOURCES > 1) UNROLL for (u32 i = 0; i < OWNED; ++i) barrier_init(block.base + SUMMED + i * 8, TEAMS);
+  if (REFILL && warp == 0 && elect_one_lane()) {
+    UNROLL for (u32 step = 0; step < SLOTS; ++step) barrier_init(block.barrier(EMPTY, step), GROUPS);
+    publish_barriers();
+  }
+  if (PEERS > 1 && warp < MULTIPLY_WARPS && elect_one_lane()) {
+    barrier_init(block.base + SUMMED + warp * 8, 1 + 32 * (TEAMS - 1));
     publish_barriers();
   }
   __syncthreads();
@@ -268,7 +276,8 @@ mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ Ten
 #pragma unroll 1
   for (; RARELY(step < steps); step += TEAMS) multiplier.multiply<true>(step, sums);
 
-  if (SOURCES > 1 && !gather_sums(block, team, group, lane, sums)) return;
-  const u32 column = (block.first_group + group) * 16;
-  if (column < n) store_sums(out, m, n, block.first_row, column, lane, sums);
+  Share own;
+  exchange_sums(block, team, group, lane, sums, own);
+  const u32 row = block.first_row + (rank * TEAMS + team) * SHARE * 8, column = (block.first_group + group) * 16;
+  if (column < n) store_sums(out, m, n, row, column, lane, own);
 }

@@ -27,7 +27,6 @@ DEVICE u64 panel_descriptor(u32 address_in_words) {
 #define ACC16(i) ACC8(i), ACC8(i + 8)
 #define ACC32(i) ACC16(i), ACC16(i + 16)
 #define ACC64(i) ACC32(i), ACC32(i + 32)
-#define ACC96(i) ACC64(i), ACC32(i + 64)
 #define ACC128(i) ACC64(i), ACC64(i + 64)
 #define LIST4 "%0,%1,%2,%3"
 #define LIST8 LIST4 ",%4,%5,%6,%7"
@@ -47,10 +46,8 @@ DEVICE u64 panel_descriptor(u32 address_in_words) {
                  "}, " INPUTS ", 1, 1, 1, 0;"                                               \
                  : ACC##COUNT(0) : "r"(w0), "r"(w1), "r"(w2), "r"(w3), "l"(panel));         \
   }
-WGMMA(8, 4, "{%4,%5,%6,%7}, %8")
 WGMMA(16, 8, "{%8,%9,%10,%11}, %12")
 WGMMA(32, 16, "{%16,%17,%18,%19}, %20")
 WGMMA(64, 32, "{%32,%33,%34,%35}, %36")
 WGMMA(128, 64, "{%64,%65,%66,%67}, %68")
-WGMMA(192, 96, "{%96,%97,%98,%99}, %100")
 WGMMA(256, 128, "{%128,%129,%130,%131}, %132")
