@@ -7,6 +7,7 @@ import torch
 
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.errors import InputError
+from mxfp4_mm.format import byte_view
 from mxfp4_mm.operands import check_operands, dense_and_aligned
 from mxfp4_mm.problem import Plan, Problem, Settings
 from mxfp4_mm.shapes import Shape, require_shape
@@ -35,9 +36,13 @@ def run_gemm(
     if a.is_cuda and a.get_device() != torch.cuda.current_device():
         with torch.cuda.device(a.device):
             return run_gemm(a, b_shuffle, b_scale_sh, strategy, settings)
-    run = plan_for(strategy, Shape(m, n, k), a.device, settings).run
+    plan = plan_for(strategy, Shape(m, n, k), a.device, settings)
+    if plan.needs_bytes:
+        b_shuffle, b_scale_sh = byte_view(b_shuffle), byte_view(b_scale_sh)
     a = a.detach() if a.requires_grad else a
-    return run(dense_and_aligned(a), dense_and_aligned(b_shuffle), dense_and_aligned(b_scale_sh))
+    return plan.run(
+        dense_and_aligned(a), dense_and_aligned(b_shuffle), dense_and_aligned(b_scale_sh)
+    )
 
 
 def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:
@@ -46,7 +51,7 @@ def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:
         got = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
         raise InputError(f"data: expected (A, B, B_q, B_shuffle, B_scale_sh), got {got}")
     a, _, _, b_shuffle, b_scale_sh = data
-    b_shuffle, b_scale_sh = check_operands(a, b_shuffle, b_scale_sh)
+    check_operands(a, b_shuffle, b_scale_sh)
     if a.ndim != 2:
         raise InputError(f"a: expected 2 dimensions, got shape {list(a.shape)}")
     return run_gemm(a, b_shuffle, b_scale_sh, settings.strategy, settings)

@@ -32,10 +32,13 @@ def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) ->
     return value
 
 
-def as_bytes(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
+def byte_view(tensor: torch.Tensor) -> torch.Tensor:
     """View FP4 pairs or E8M0 scales as uint8."""
-    tensor = require_tensor(name, value, dtypes)
     return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
+
+
+def as_bytes(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
+    return byte_view(require_tensor(name, value, dtypes))
 
 
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

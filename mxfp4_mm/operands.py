@@ -3,17 +3,15 @@
 import torch
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.format import FP4_DTYPES, SCALE_DTYPES, as_bytes, require_tensor
+from mxfp4_mm.format import FP4_DTYPES, SCALE_DTYPES, byte_view, require_tensor
 from mxfp4_mm.layouts import require_weight_shape, shuffled_scale_shape
 
 
-def check_operands(
-    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Raise unless `a [..., K]` and the packed weight fit together. Returns the weight as uint8."""
+def check_operands(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> None:
+    """Raise unless `a [..., K]` and the packed weight fit together."""
     require_tensor("a", a, (torch.bfloat16,))
-    b_shuffle = as_bytes("b_shuffle", b_shuffle, FP4_DTYPES)
-    b_scale_sh = as_bytes("b_scale_sh", b_scale_sh, SCALE_DTYPES)
+    require_tensor("b_shuffle", b_shuffle, FP4_DTYPES)
+    require_tensor("b_scale_sh", b_scale_sh, SCALE_DTYPES)
     n, k = require_weight_shape("b_shuffle", b_shuffle, 2)
     if a.ndim == 0 or a.shape[-1] != k:
         raise InputError(
@@ -30,11 +28,11 @@ def check_operands(
     for name, tensor in (("b_shuffle", b_shuffle), ("b_scale_sh", b_scale_sh)):
         if tensor.device != device:
             raise InputError(f"{name}: expected device {device}, like a, got {tensor.device}")
-    return b_shuffle, b_scale_sh
 
 
 def dense_and_aligned(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or a copy if kernels cannot read it in 16-byte words."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    source = byte_view(tensor) if tensor.itemsize == 1 else tensor  # torch cannot gather FP4
+    return source.clone(memory_format=torch.contiguous_format)

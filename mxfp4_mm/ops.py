@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from mxfp4_mm.dispatch import run_gemm
 from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError, UnsupportedError
-from mxfp4_mm.format import require_tensor
+from mxfp4_mm.format import byte_view, require_tensor
 from mxfp4_mm.operands import check_operands
 from mxfp4_mm.strategies.registry import strategy_named
 
@@ -24,7 +24,8 @@ def _run(
 def gemm_op(
     a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None = None
 ) -> torch.Tensor:
-    return _run(a, *check_operands(a, b_shuffle, b_scale_sh), strategy)
+    check_operands(a, b_shuffle, b_scale_sh)
+    return _run(a, b_shuffle, b_scale_sh, strategy)
 
 
 @gemm_op.register_fake
@@ -88,7 +89,7 @@ def gemm(
     Returns:
         bf16 `[..., N]`: `out`, or a new contiguous tensor.
     """
-    b_shuffle, b_scale_sh = check_operands(a, b_shuffle, b_scale_sh)
+    check_operands(a, b_shuffle, b_scale_sh)
     if strategy is not None:
         strategy = strategy_named(strategy).name
     if out is not None:
@@ -98,5 +99,8 @@ def gemm(
             raise InputError(
                 f"out: expected shape {shape} on {a.device}, got {list(out.shape)} on {out.device}"
             )
-    result = (gemm_op if _is_observed(a) else _run)(a, b_shuffle, b_scale_sh, strategy)
+    if _is_observed(a):
+        result = gemm_op(a, byte_view(b_shuffle), byte_view(b_scale_sh), strategy)
+    else:
+        result = _run(a, b_shuffle, b_scale_sh, strategy)
     return result if out is None else out.copy_(result)

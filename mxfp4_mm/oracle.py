@@ -33,7 +33,7 @@ def reference_gemm(
     a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
 ) -> torch.Tensor:
     """The task's reference, aiter's GEMM, where that can be trusted; elsewhere `exact_gemm`."""
-    b_shuffle, b_scale_sh = check_operands(a, b_shuffle, b_scale_sh)
+    check_operands(a, b_shuffle, b_scale_sh)
     problem = Problem(Shape(len(a), len(b_shuffle), a.shape[-1]), target_of(a.device), Settings())
     aiter = AiterBackend()
     if len(a) == 0 or aiter.refusal(problem):

@@ -39,7 +39,8 @@ def plan_fused(problem: Problem, config: Any = None) -> Plan:
         from mxfp4_mm.kernels.hopper.selection import default_hopper_config
 
         config = config or default_hopper_config(shape, target.compute_units)
-        return Plan("fused", backend, str(config), plan_hopper(shape, config, target.device))
+        run = plan_hopper(shape, config, target.device)
+        return Plan("fused", backend, str(config), run, needs_bytes=False)
 
     from mxfp4_mm.kernels.triton_launch import plan_triton_fused
 

@@ -26,6 +26,9 @@ def test_any_leading_shape_strides_and_alignment(device):
     assert torch.equal(gemm(a[4], *weight), expected[4])
     assert torch.equal(gemm(*(t.T.contiguous().T for t in (a, *weight))), expected)
     assert torch.equal(gemm(*map(unaligned, (a, *weight))), expected)
+    dtypes = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+    typed = [t.T.contiguous().T.view(dtype) for t, dtype in zip(weight, dtypes, strict=True)]
+    assert torch.equal(gemm(a, *typed), expected)
     assert gemm(a[:0], *weight).shape == (0, 48)
     assert gemm(a.view(2, 3, 128)[:, :0], *weight).shape == (2, 0, 48)
     wide = a.new_zeros(6, 96)

@@ -100,7 +100,8 @@ def test_long_k_and_large_grids(shape):
 @pytest.mark.hopper
 @pytest.mark.parametrize("shape", [*TASK_SHAPES, Shape(256, 4096, 4096)], ids=str)
 def test_a_warm_call_is_cheap_and_keeps_nothing(shape):
-    inputs = operands(*shape)
+    a, b_shuffle, b_scale_sh = operands(*shape)
+    inputs = a, b_shuffle.view(torch.float4_e2m1fn_x2), b_scale_sh.view(torch.float8_e8m0fnu)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     batches = []

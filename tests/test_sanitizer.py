@@ -38,9 +38,11 @@ torch.cuda.synchronize()
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean(tool):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "6"]
+    # cuda-bindings probes for driver calls that may not exist. Each of our own calls is checked.
+    command += ["--report-api-errors", "no"]
     command += ["--show-backtrace", "no", sys.executable, "-c", SCRIPT]
     # Without torch's pool, each tensor ends where its allocation does.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("0 errors" if tool == "memcheck" else "(0 errors, 0 warnings)") in done.stdout

@@ -75,7 +75,7 @@ struct Fetcher {
     publish_barriers();
   }
 
-  DEVICE void finish() const {
+  DEVICE void fill_ring() const {
     const u32 first_steps = min(FIRST_STEPS, block.steps);
 #pragma unroll 1
     for (u32 step = 1; step < first_steps; ++step) {
@@ -90,8 +90,11 @@ struct Fetcher {
       for (u32 step = 0; step < first_steps; ++step)
         if (elect_one_lane()) fetch_a(step);
     }
+  }
+
+  DEVICE void refill_ring() const {
 #pragma unroll 1
-    for (u32 step = SLOTS; REFILL && step < block.steps; ++step) {
+    for (u32 step = SLOTS; step < block.steps; ++step) {
       block.wait(EMPTY, step - SLOTS);
       if (elect_one_lane()) fetch_weights(step), fetch_a(step);
     }
@@ -260,16 +263,14 @@ mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ Ten
   }
   __syncthreads();
   if (SPLIT > 1) cluster_arrive();
-  if (warp == WARPS - 1) {
-    fetcher.finish();
-    if (REFILL) return;
-  }
+  if (warp == WARPS - 1) fetcher.fill_ring();
+  if (SPLIT > 1) cluster_wait();  // from here on, the other blocks' barriers exist
+  if (REFILL && warp == WARPS - 1) return fetcher.refill_ring();
   if (ROUND_WARPS && warp >= MULTIPLY_WARPS) return round_steps(block, warp - MULTIPLY_WARPS, lane);
 
   const u32 team = TEAMS > 1 ? warp / GROUPS : 0, group = TEAMS > 1 ? warp % GROUPS : warp;
   const Multiplier multiplier(block, group, lane);
   Sums sums = {};
-  if (SPLIT > 1) cluster_wait();
   u32 step = team;
 #pragma unroll 1
   while (step < steps && multiplier.multiply<false>(step, sums)) step += TEAMS;
