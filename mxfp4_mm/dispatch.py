@@ -15,8 +15,12 @@ from mxfp4_mm.strategies.registry import plan_strategy
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(strategy: str, shape: Shape, device: torch.device, settings: Settings) -> Plan:
-    return plan_strategy(strategy, Problem(require_shape(shape), target_of(device), settings))
+def plan_for(
+    strategy: str, sizes: tuple[int, int, int], device: torch.device, settings: Settings
+) -> Plan:
+    return plan_strategy(
+        strategy, Problem(require_shape(Shape(*sizes)), target_of(device), settings)
+    )
 
 
 def run_gemm(
@@ -30,16 +34,15 @@ def run_gemm(
     if a.ndim != 2:
         rows = run_gemm(a.reshape(-1, a.shape[-1]), b_shuffle, b_scale_sh, strategy, settings)
         return rows.view(*a.shape[:-1], b_shuffle.shape[0])
-    (m, k), n = a.shape, b_shuffle.shape[0]
+    (m, k), n, device = a.shape, b_shuffle.shape[0], a.device
     if m == 0:
         return a.new_empty((0, n))
-    if a.is_cuda and a.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(a.device):
+    if a.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
             return run_gemm(a, b_shuffle, b_scale_sh, strategy, settings)
-    plan = plan_for(strategy, Shape(m, n, k), a.device, settings)
-    if plan.needs_bytes:
-        b_shuffle, b_scale_sh = byte_view(b_shuffle), byte_view(b_scale_sh)
-    a = a.detach() if a.requires_grad else a
+    plan = plan_for(strategy, (m, n, k), device, settings)
+    if not plan.reads_addresses:
+        a, b_shuffle, b_scale_sh = a.detach(), byte_view(b_shuffle), byte_view(b_scale_sh)
     return plan.run(
         dense_and_aligned(a), dense_and_aligned(b_shuffle), dense_and_aligned(b_scale_sh)
     )

@@ -24,10 +24,11 @@ def check_operands(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.T
             f"b_scale_sh: expected the padded, shuffled shape {list(padded)} for N = {n} and "
             f"K = {k}, got {list(b_scale_sh.shape)}; pack_weight makes it"
         )
-    device = a.device
-    for name, tensor in (("b_shuffle", b_shuffle), ("b_scale_sh", b_scale_sh)):
-        if tensor.device != device:
-            raise InputError(f"{name}: expected device {device}, like a, got {tensor.device}")
+    if not a.device == b_shuffle.device == b_scale_sh.device:
+        name, stray = (
+            ("b_shuffle", b_shuffle) if b_shuffle.device != a.device else ("b_scale_sh", b_scale_sh)
+        )
+        raise InputError(f"{name}: expected device {a.device}, like a, got {stray.device}")
 
 
 def dense_and_aligned(tensor: torch.Tensor) -> torch.Tensor:

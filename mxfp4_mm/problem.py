@@ -51,4 +51,4 @@ class Plan(NamedTuple):
     backend: str
     kernel: str  # for reports
     run: Gemm
-    needs_bytes: bool = True  # False: it takes any dtype of weight, which saves two views a call
+    reads_addresses: bool = False  # and nothing else, so inputs need no detaching or uint8 views

@@ -40,7 +40,7 @@ def plan_fused(problem: Problem, config: Any = None) -> Plan:
 
         config = config or default_hopper_config(shape, target.compute_units)
         run = plan_hopper(shape, config, target.device)
-        return Plan("fused", backend, str(config), run, needs_bytes=False)
+        return Plan("fused", backend, str(config), run, reads_addresses=True)
 
     from mxfp4_mm.kernels.triton_launch import plan_triton_fused
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
+from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.kernels.hopper.compiler import Build, cached_cubin, checked
 
 _THREAD = threading.local()
@@ -44,15 +45,15 @@ class Boxes(NamedTuple):
     swizzle: bool = False
 
 
-def _encode(argument: ctypes.c_uint64, boxes: Boxes) -> ctypes.c_void_p:
-    """Write a tensor map where `argument` starts, but for its address. Returns that place."""
+def _encode(boxes: Boxes, address: int) -> bytes:
+    """A tensor map."""
     data_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.element_bytes}"
     swizzle = f"CU_TENSOR_MAP_SWIZZLE_{'128B' if boxes.swizzle else 'NONE'}"
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, data_type),
             len(boxes.shape),
-            256,
+            address,
             [driver.cuuint64_t(size) for size in boxes.shape],
             [driver.cuuint64_t(stride) for stride in boxes.strides],
             [driver.cuuint32_t(size) for size in boxes.box],
@@ -63,16 +64,27 @@ def _encode(argument: ctypes.c_uint64, boxes: Boxes) -> ctypes.c_void_p:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    place = ctypes.c_void_p(ctypes.addressof(argument))
-    ctypes.memmove(place, encoded.getPtr(), _ARGUMENT_BYTES)
-    return place
+    return ctypes.string_at(encoded.getPtr(), _ARGUMENT_BYTES)
+
+
+def _tensor_map_template(boxes: Boxes) -> bytes:
+    """A tensor map whose first word is to be set to an address, like any pointer argument.
+
+    The layout is not documented, so it is confirmed against the driver's own encoding.
+    """
+    addresses = 0x200, 0x7FFF_FFFF_FDF0
+    maps = [_encode(boxes, address) for address in addresses]
+    if maps != [address.to_bytes(8, "little") + maps[0][8:] for address in addresses]:
+        raise UnsupportedError(
+            "this CUDA driver lays out tensor maps in an unknown way; set MXFP4_BACKEND=triton"
+        )
+    return maps[0]
 
 
 @functools.cache
-def _hot_calls() -> tuple[Any, Any]:
-    """The two calls of every launch, without cuda-bindings' conversion of their arguments."""
-    library = ctypes.CDLL("libcuda.so.1")
-    return library.cuTensorMapReplaceAddress, library.cuLaunchKernelEx
+def _launch_call() -> Any:
+    """cuLaunchKernelEx, without the time that cuda-bindings takes to convert its arguments."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
 def bind_kernel(
@@ -101,12 +113,10 @@ def bind_kernel(
     words = [ctypes.c_uint64.from_buffer(storage, offset) for offset in offsets]
     for word, size in zip(words[len(pointers) :], sizes, strict=True):
         word.value = size
-    targets = [
-        (word, _encode(word, boxes) if boxes else None)
-        for word, boxes in zip(words, pointers, strict=False)
-    ]
-    replace_address, launch_kernel = _hot_calls()
-    handle = ctypes.c_void_p(int(function))
+    for place, boxes in zip(places, pointers, strict=False):
+        if boxes:
+            ctypes.memmove(place, _tensor_map_template(boxes), _ARGUMENT_BYTES)
+    launch_kernel, handle = _launch_call(), ctypes.c_void_p(int(function))
     lock = threading.Lock()  # the driver has copied the arguments when a launch returns
 
     @functools.lru_cache(maxsize=16)
@@ -129,13 +139,9 @@ def bind_kernel(
         _owner, config = settings(torch._C._cuda_getCurrentRawStream(device))
         _use_context(device)
         with lock:
-            status = 0
-            for (word, tensor_map), address in zip(targets, addresses, strict=True):
-                if tensor_map is None:
-                    word.value = address
-                else:
-                    status = status or replace_address(tensor_map, ctypes.c_void_p(address))
-            status = status or launch_kernel(config, handle, places, None)
+            for i, address in enumerate(addresses):
+                words[i].value = address
+            status = launch_kernel(config, handle, places, None)
         if status:
             checked((driver.CUresult(status),))
 
