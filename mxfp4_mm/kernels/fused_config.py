@@ -79,7 +79,8 @@ _GFX950_TABLE = {
     ),
     Shape(32, 4096, 512): FusedConfig(8, 64, 512, waves_per_eu=3, weight_cache_hint=".cg"),
     Shape(32, 2880, 512): FusedConfig(8, 64, 512, waves_per_eu=2),
-    Shape(64, 7168, 2048): FusedConfig(16, 128, 2048, waves_per_eu=2, weight_cache_hint=".cg"),
+    # One wave on each SIMD is all that its 224 workgroups use. Room for two spills in Triton 3.8.
+    Shape(64, 7168, 2048): FusedConfig(16, 128, 2048, waves_per_eu=1, weight_cache_hint=".cg"),
     Shape(256, 3072, 1536): FusedConfig(16, 256, 512, num_warps=8, waves_per_eu=2, unroll_k=3),
 }
 
