@@ -12,16 +12,19 @@ def write_atomically(path: Path, content: bytes) -> None:
     path = path.resolve()  # write through a link rather than over it
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:  # name the user's file rather than the draft
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        draft.unlink(missing_ok=True)
+        if draft.exists():
+            draft.unlink()
 
 
 def read_text(path: Path, what: str) -> str:

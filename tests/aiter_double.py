@@ -119,7 +119,19 @@ def install(monkeypatch, folder, version, cu_num=256):
             gemm_a4w4_asm(A, B, A_scale, B_scale, out, name, bias, alpha, beta, bpreshuffle, split)
         return out[:m]
 
-    gemms = {"gemm_a4w4": gemm_a4w4, "gemm_a4w4_asm": gemm_a4w4_asm}
+    def head_gemm_a4w4(
+        A, B, A_scale, B_scale, bias=None, dtype=torch.bfloat16, alpha=1.0, beta=0.0,
+        bpreshuffle=True, apreshuffle=False, global_A_scale=None, global_B_scale=None,
+    ):  # fmt: skip
+        assert not apreshuffle and global_A_scale is None and global_B_scale is None
+        return gemm_a4w4(A, B, A_scale, B_scale, bias, dtype, alpha, beta, bpreshuffle)
+
+    if version != "pin":  # kernelName has a default there
+        gemm_a4w4_asm.__defaults__ = ("", *gemm_a4w4_asm.__defaults__)
+    gemms = {
+        "gemm_a4w4": gemm_a4w4 if version == "pin" else head_gemm_a4w4,
+        "gemm_a4w4_asm": gemm_a4w4_asm,
+    }
     contents = {
         "aiter": {"dtypes": SimpleNamespace(fp4x2=FP4, fp8_e8m0=E8M0), **gemms},
         "aiter.ops.gemm_op_a4w4": {"get_GEMM_config": get_GEMM_config, **gemms},

@@ -64,8 +64,14 @@ def _geometric_means(reports: list[Report]) -> dict[str, Report]:
 
 
 def _print(reports: list[Report], means: dict[str, Report], runs: int) -> None:
+    unit, per_unit = ("ms", 1e3) if reports[0]["device"] == "cpu" else ("µs", 1.0)
+
+    def time(microseconds: float) -> str:
+        value = microseconds / per_unit
+        return f"{value:.{2 if value < 100 else 0}f}"
+
     def versus(r: Report) -> list[str]:
-        times = [f"{r[key]:.2f}" if (key := f"{name}_us") in r else "-" for name in YARDSTICKS]
+        times = [time(r[key]) if (key := f"{name}_us") in r else "-" for name in YARDSTICKS]
         return [*times, f"{r['speedup']:.2f}x"]
 
     timed = [report for report in reports if "mean_us" in report]
@@ -74,21 +80,19 @@ def _print(reports: list[Report], means: dict[str, Report], runs: int) -> None:
             shape_label(r),
             strategy_label(r),
             r["backend"],
-            f"{r['mean_us']:.2f} ±{r['std_us']:.2f}",
+            f"{time(r['mean_us'])} ±{time(r['std_us'])}",
             f"{r['gb_per_s']:.{0 if r['gb_per_s'] >= 100 else 2}f}",
             *versus(r),
         ]
         for r in timed
     ]
-    rows += [
-        ["geomean", name, "", f"{r['mean_us']:.2f}", "", *versus(r)] for name, r in means.items()
-    ]
+    rows += [["geomean", name, "", time(r["mean_us"]), "", *versus(r)] for name, r in means.items()]
     notes = problems_found(reports) + [
         f"The baseline misses the tolerance on {shape}."
         for shape in dict.fromkeys(shape_label(r) for r in timed if not r["baseline_passed"])
     ]
-    notes.append(f"Measured on {reports[0]['device']}: µs, mean ± deviation of {runs} runs.")
-    columns = ("M x N x K", "strategy", "backend", "µs", "GB/s", *YARDSTICKS, "speedup")
+    notes.append(f"Measured on {reports[0]['device']}: {unit}, mean ± deviation of {runs} runs.")
+    columns = ("M x N x K", "strategy", "backend", unit, "GB/s", *YARDSTICKS, "speedup")
     print_table(columns, rows, "\n".join(notes))
 
 
