@@ -23,12 +23,16 @@ struct Reader {
   const u8* scales[N_TILES];
   u32 first_step;
 
-  DEVICE bool has(u32 turn) const { return turn < STEPS / STRIDE || (turn < TURNS && first_step + turn * STRIDE < STEPS); }
+  DEVICE bool has(u32 turn) const {
+    return turn < STEPS / STRIDE || (turn < TURNS && first_step + turn * STRIDE < STEPS);
+  }
 
   DEVICE void read(u32 turn, Step& step) const {
     if (!has(turn)) return;
-    UNROLL for (int i = 0; i < M_TILES; ++i)
-      UNROLL for (int word = 0; word < 2; ++word) reinterpret_cast<uint4*>(step.a[i])[word] = __ldg(a[i] + turn * STRIDE * 8 + word);
+    UNROLL for (int i = 0; i < M_TILES; ++i) {
+      UNROLL for (int word = 0; word < 2; ++word)
+        reinterpret_cast<uint4*>(step.a[i])[word] = __ldg(a[i] + turn * STRIDE * 8 + word);
+    }
     UNROLL for (int j = 0; j < N_TILES; ++j) {
       UNROLL for (int half = 0; half < 2; ++half) {
         step.weights[j][half] = __ldg(weights[j] + turn * STRIDE * 64 + 16 * half);
@@ -52,12 +56,14 @@ DEVICE void multiply(const Step& step, float (&acc)[N_TILES][M_TILES][4]) {
       u32 w[2][4];
       UNROLL for (int half = 0; half < 2; ++half) {
         const uint2 codes = step.weights[j][half];
-        decode_word<ANY_RANGE>(word ? codes.y : codes.x, decode_factors<ANY_RANGE>(step.scales[j][half] * BOTH), w[half]);
+        decode_word<ANY_RANGE>(word ? codes.y : codes.x,
+                               decode_factors<ANY_RANGE>(step.scales[j][half] * BOTH), w[half]);
       }
       UNROLL for (int p = 0; p < 4; p += 2) {
         UNROLL for (int i = 0; i < M_TILES; ++i) {
           const u32* a = step.a[i] + 4 * word;
-          mma(acc[j][i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pair_of(a, p), pair_of(a, p + 1));
+          mma(acc[j][i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pair_of(a, p),
+              pair_of(a, p + 1));
         }
       }
     }
@@ -73,11 +79,14 @@ DEVICE void accumulate(Step& step, float (&acc)[N_TILES][M_TILES][4]) {
     top_exponent = max(top_exponent, exponents[i]);
   }
   if (RARELY(top_exponent > LARGE_EXPONENT)) {
-    UNROLL for (int i = 0; i < M_TILES; ++i) round_values<true>(step.a[i], exponents[i]);
+    UNROLL for (int i = 0; i < M_TILES; ++i)
+      round_values<true>(step.a[i], exponents[i]);
   } else {
-    UNROLL for (int i = 0; i < M_TILES; ++i) round_values<false>(step.a[i], exponents[i]);
+    UNROLL for (int i = 0; i < M_TILES; ++i)
+      round_values<false>(step.a[i], exponents[i]);
   }
-  UNROLL for (auto& pair : step.scales) scale_bits |= pair[0] | pair[1];
+  UNROLL for (auto& pair : step.scales)
+    scale_bits |= pair[0] | pair[1];
   if (RARELY(__any_sync(ALL_LANES, scale_bits >= LARGE_SCALE))) {
     multiply<true>(step, acc);
   } else {
@@ -94,24 +103,28 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #if SPLIT > 1
-__cluster_dims__(SPLIT, 1, 1)
+    __cluster_dims__(SPLIT, 1, 1)
 #endif
-mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights, const u8* __restrict__ scales,
-             u16* __restrict__ out, u32 m, u32 n) {
+        mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights,
+                     const u8* __restrict__ scales, u16* __restrict__ out, u32 m, u32 n) {
   extern __shared__ Shared shared[];
-  const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, rank = blockIdx.x % SPLIT;
+  const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4,
+            rank = blockIdx.x % SPLIT;
   const u32 first_row = blockIdx.x / SPLIT * TILE_M, first_group = n_tile_index() * N_TILES;
   const u32 step = rank * WARPS + warp;
 
   // Past an edge, the last row is used again and the results are dropped.
   Reader reader;
   reader.first_step = step;
-  UNROLL for (int i = 0; i < M_TILES; ++i) reader.a[i] = a + (min(first_row + 8 * i + g, m - 1) * (K / 8) + step * 8 + t * 2);
+  UNROLL for (int i = 0; i < M_TILES; ++i)
+    reader.a[i] = a + (min(first_row + 8 * i + g, m - 1) * (K / 8) + step * 8 + t * 2);
   UNROLL for (int j = 0; j < N_TILES; ++j) {
-    const u32 group = min(first_group + j, n / 16 - 1), tile = group / 2 * ((K + 255) / 256) + step / 4;
+    const u32 group = min(first_group + j, n / 16 - 1),
+              tile = group / 2 * ((K + 255) / 256) + step / 4;
     // See docs/format.md for the layouts.
     reader.weights[j] = weights + (group * K + step * 64 + t / 2 * 32 + g * 2 + t % 2);
-    reader.scales[j] = scales + (tile * 256 + step % 2 * 128 + t / 2 * 64 + g * 4 + (step & 2) + group % 2);
+    reader.scales[j] =
+        scales + (tile * 256 + step % 2 * 128 + t / 2 * 64 + g * 4 + (step & 2) + group % 2);
   }
   Step loaded;
   reader.read(0, loaded);
@@ -134,13 +147,17 @@ mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights, con
     reader.read(turn + 1, loaded);
   }
 
-  UNROLL for (int j = 0; j < N_TILES; ++j)
-    UNROLL for (int i = 0; i < M_TILES; ++i)
-      UNROLL for (int r = 0; r < 4; ++r) shared->partials[warp][8 * i + 2 * t + r % 2][16 * j + 8 * (r / 2) + g] = acc[j][i][r];
+  UNROLL for (int j = 0; j < N_TILES; ++j) {
+    UNROLL for (int i = 0; i < M_TILES; ++i) {
+      UNROLL for (int r = 0; r < 4; ++r)
+        shared->partials[warp][8 * i + 2 * t + r % 2][16 * j + 8 * (r / 2) + g] = acc[j][i][r];
+    }
+  }
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
   UNROLL for (u32 first = 0; first < TILE_M * TILE_N / 2; first += WARPS * 32) {
-    const u32 index = first + threadIdx.x, row = index / (TILE_N / 2), column = index % (TILE_N / 2) * 2;
+    const u32 index = first + threadIdx.x, row = index / (TILE_N / 2),
+              column = index % (TILE_N / 2) * 2;
     if (first + WARPS * 32 > TILE_M * TILE_N / 2 && index >= TILE_M * TILE_N / 2) break;
     float2 sum = reinterpret_cast<const float2&>(shared->partials[0][row][column]);
     UNROLL for (int source = 1; source < WARPS; ++source) {
@@ -148,7 +165,8 @@ mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights, con
       sum = {sum.x + part.x, sum.y + part.y};
     }
     if (rank > 0) {
-      send_8(in_block(0, address_of(&shared->from_others[rank - 1][index])), sum, in_block(0, arrived));
+      send_8(in_block(0, address_of(&shared->from_others[rank - 1][index])), sum,
+             in_block(0, arrived));
       continue;
     }
     if (SPLIT > 1) barrier_wait(arrived, 0);
@@ -157,6 +175,7 @@ mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights, con
       sum = {sum.x + part.x, sum.y + part.y};
     }
     const u32 out_row = first_row + row, out_column = first_group * 16 + column;
-    if (out_row < m && out_column < n) reinterpret_cast<u32&>(out[out_row * n + out_column]) = to_bf16x2(sum.x, sum.y);
+    if (out_row < m && out_column < n)
+      reinterpret_cast<u32&>(out[out_row * n + out_column]) = to_bf16x2(sum.x, sum.y);
   }
 }

@@ -96,8 +96,11 @@ DEVICE u32 peak_of(const u32 (&x)[N]) {
   return absmax2(peak, __byte_perm(peak, 0, 0x1032));
 }
 
-// The exponent field of a block's peak, stepped up from a mantissa of 1.75. The scale byte is 2 less.
-DEVICE u32 block_exponent(u32 peak) { return ((peak & 0x7FFF * BOTH) + 0x20 * BOTH) & 0xFF80 * BOTH; }
+// The exponent field of a block's peak, stepped up from a mantissa of 1.75. The scale byte is 2
+// less.
+DEVICE u32 block_exponent(u32 peak) {
+  return ((peak & 0x7FFF * BOTH) + 0x20 * BOTH) & 0xFF80 * BOTH;
+}
 
 // Above this, the sums in `round_values` would overflow.
 constexpr u32 LARGE_EXPONENT = (248 << 7) * BOTH;
@@ -112,7 +115,8 @@ DEVICE void round_values(u32 (&x)[N], u32 exponent) {
   const bool large = ANY_RANGE && exponent > LARGE_EXPONENT;
   const u32 shrink = power_of_two(large ? -8 : 0);
   const u32 restore = exponent >= (255 << 7) * BOTH ? NAN_PAIR : power_of_two(large ? 8 : 0);
-  const u32 scale_times_72 = max(exponent, (2 << 7) * BOTH) + 0x210 * BOTH - (large ? (8 << 7) * BOTH : 0);
+  const u32 scale_times_72 =
+      max(exponent, (2 << 7) * BOTH) + 0x210 * BOTH - (large ? (8 << 7) * BOTH : 0);
   UNROLL for (int i = 0; i < N; ++i) {
     if (ANY_RANGE) x[i] = mul2(x[i], shrink);
     const u32 offset = fma2(x[i] & 0x7F80 * BOTH, 0x4250 * BOTH /* 52 */, scale_times_72);
@@ -122,12 +126,16 @@ DEVICE void round_values(u32 (&x)[N], u32 exponent) {
 }
 
 // Pair `p` of the eight consecutive values in `x[0..3]`.
-DEVICE u32 pair_of(const u32* x, int p) { return __byte_perm(x[p / 2], x[p / 2 + 2], p % 2 ? 0x7632 : 0x5410); }
+DEVICE u32 pair_of(const u32* x, int p) {
+  return __byte_perm(x[p / 2], x[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+}
 
-// Round one block, held as four 16-byte words, and reorder it for wgmma: word p gets pair p of each.
+// Round one block, held as four 16-byte words, and reorder it for wgmma: word p gets pair p of
+// each.
 DEVICE void round_block(uint4 (&words)[4]) {
   u32 x[16];
-  UNROLL for (int w = 0; w < 4; ++w) reinterpret_cast<uint4*>(x)[w] = words[w];
+  UNROLL for (int w = 0; w < 4; ++w)
+    reinterpret_cast<uint4*>(x)[w] = words[w];
   const u32 exponent = block_exponent(peak_of(x));
   if (RARELY(exponent > LARGE_EXPONENT)) {
     round_values<true>(x, exponent);
@@ -139,4 +147,6 @@ DEVICE void round_block(uint4 (&words)[4]) {
 }
 
 // Tiles along N. The grid's y alone would stop at 65,535.
-DEVICE u32 n_tile_index() { return blockIdx.z * 32768 + blockIdx.y; }
+DEVICE u32 n_tile_index() {
+  return blockIdx.z * 32768 + blockIdx.y;
+}

@@ -28,7 +28,8 @@ constexpr u32 PIECES = M_TILES * STEP / 128, ROUNDERS = ROUND_WARPS < PIECES ? R
 // READY, and that it is EMPTY again. SUMMED says that a warp's partial sums have arrived.
 constexpr u32 A_BYTES = TILE_M * STEP * 2, CODE_BYTES = TILE_N * STEP / 2, SCALE_BYTES = TILE_N * 8;
 constexpr u32 PARTIAL_BYTES = SHARE * 512;
-constexpr u32 CODES = SLOTS * A_BYTES, SCALES = CODES + SLOTS * CODE_BYTES, PARTIALS = SCALES + SLOTS * SCALE_BYTES;
+constexpr u32 CODES = SLOTS * A_BYTES, SCALES = CODES + SLOTS * CODE_BYTES,
+              PARTIALS = SCALES + SLOTS * SCALE_BYTES;
 constexpr u32 FETCHED = PARTIALS + MULTIPLY_WARPS * (PEERS - 1) * PARTIAL_BYTES;
 constexpr u32 READY = FETCHED + SLOTS * 8, EMPTY = READY + SLOTS * 8, SUMMED = EMPTY + SLOTS * 8;
 static_assert(SUMMED + MULTIPLY_WARPS * 8 == SHARED_BYTES);
@@ -39,7 +40,9 @@ struct Block {
 
   DEVICE static u32 slot(u32 step) { return REFILL ? step % SLOTS : step; }
   DEVICE u32 barrier(u32 kind, u32 step) const { return base + kind + slot(step) * 8; }
-  DEVICE void wait(u32 kind, u32 step) const { barrier_wait(barrier(kind, step), REFILL ? step / SLOTS : 0); }
+  DEVICE void wait(u32 kind, u32 step) const {
+    barrier_wait(barrier(kind, step), REFILL ? step / SLOTS : 0);
+  }
 };
 
 struct Fetcher {
@@ -47,16 +50,19 @@ struct Fetcher {
   const TensorMap &a, &codes, &scales;
 
   DEVICE void fetch_weights(u32 step) const {
-    const u32 ready = block.barrier(READY, step), slot = block.slot(step), at = (block.first_step + step) * STEP;
+    const u32 ready = block.barrier(READY, step), slot = block.slot(step),
+              at = (block.first_step + step) * STEP;
     barrier_expect(ready, CODE_BYTES + SCALE_BYTES + (ROUND_WARPS ? 0 : A_BYTES));
     copy_box(block.base + CODES + slot * CODE_BYTES, codes, at, block.first_group, ready);
-    copy_box(block.base + SCALES + slot * SCALE_BYTES, scales, at / 256 * 32, block.first_group / 2, ready);
+    copy_box(block.base + SCALES + slot * SCALE_BYTES, scales, at / 256 * 32, block.first_group / 2,
+             ready);
   }
 
   DEVICE void fetch_a(u32 step) const {
     const u32 barrier = block.barrier(ROUND_WARPS ? FETCHED : READY, step);
     if (ROUND_WARPS) barrier_expect(barrier, A_BYTES);
-    copy_panels(block.base + block.slot(step) * A_BYTES, a, block.first_row, (block.first_step + step) * PANELS, barrier);
+    copy_panels(block.base + block.slot(step) * A_BYTES, a, block.first_row,
+                (block.first_step + step) * PANELS, barrier);
   }
 
   // The first copies go out before the block meets.
@@ -113,9 +119,11 @@ DEVICE void round_steps(const Block& block, u32 rounder, u32 lane) {
     for (u32 turn = 0; turn < PIECES / CREW; ++turn) {
       const u32 first = own + block.slot(step) * A_BYTES + (turn * CREW + rounder % CREW) * 2048;
       uint4 words[4];
-      UNROLL for (int w = 0; w < 4; ++w) words[w] = load_16(first ^ w * 16);
+      UNROLL for (int w = 0; w < 4; ++w)
+        words[w] = load_16(first ^ w * 16);
       round_block(words);
-      UNROLL for (int w = 0; w < 4; ++w) store_16(first ^ w * 16, words[w]);
+      UNROLL for (int w = 0; w < 4; ++w)
+        store_16(first ^ w * 16, words[w]);
     }
     fence_async();
     __syncwarp();
@@ -125,7 +133,9 @@ DEVICE void round_steps(const Block& block, u32 rounder, u32 lane) {
 
 // Lane (g, t) works on weight rows 2 g and 2 g + 1, so that its results are neighbours in C.
 // For g >= 4 they are swapped, which keeps ldmatrix free of bank conflicts.
-DEVICE u32 weight_row(u32 g, u32 half) { return 2 * g + (half ^ g / 4); }
+DEVICE u32 weight_row(u32 g, u32 half) {
+  return 2 * g + (half ^ g / 4);
+}
 
 using Sums = float[M_TILES * 4];
 
@@ -136,7 +146,8 @@ struct Multiplier {
   u32 codes_at, scales_at, survey_at, selector;
 
   DEVICE Multiplier(const Block& block, u32 group, u32 lane) : block(block) {
-    pin(codes_at = block.base + CODES + group * STEP * 8 + lane / 16 * 256 + weight_row(lane % 8, lane / 8 % 2) * 16);
+    pin(codes_at = block.base + CODES + group * STEP * 8 + lane / 16 * 256 +
+                   weight_row(lane % 8, lane / 8 % 2) * 16);
     pin(scales_at = block.base + SCALES + group / 2 * 256 + lane / 4 * 8);
     pin(survey_at = block.base + SCALES + group / 4 * 512 + lane * 16);
     // For prmt: a scale byte of each of the two rows, with its top bit copied into the byte above.
@@ -153,27 +164,33 @@ struct Multiplier {
     u32 codes[PANELS][4];  // indexed by 2 * block + row
     uint2 scales[4];       // word c of each row holds the scales of blocks c and c + 4
     load_matrices(codes[0], codes_at + slot * CODE_BYTES);
-    UNROLL for (int c = 0; c < 4; ++c) scales[c] = load_8(scales_at + slot * SCALE_BYTES + c * 64);
+    UNROLL for (int c = 0; c < 4; ++c)
+      scales[c] = load_8(scales_at + slot * SCALE_BYTES + c * 64);
     const u32 large = (survey.x | survey.y | survey.z | survey.w) & LARGE_SCALE * 0x01010101;
     if (!ANY_RANGE && __any_sync(ALL_LANES, large)) return false;
 
     const u32 panels = (block.base & 0x3FFFF) / 16 + slot * (A_BYTES / 16);
     UNROLL for (u32 first = 0; first < 2 * PANELS; first += BATCH) {
       const u32 p = first / 2;
-      if (first % 2 == 0 && p + 1 < PANELS) load_matrices(codes[p + 1], codes_at + slot * CODE_BYTES + (p + 1) * 512);
+      if (first % 2 == 0 && p + 1 < PANELS)
+        load_matrices(codes[p + 1], codes_at + slot * CODE_BYTES + (p + 1) * 512);
       if (first >= 2 * BATCH) wgmma_wait<1>();  // frees the registers of the batch before last
       u32 w[BATCH][2][4];
       UNROLL for (u32 b = 0; b < BATCH; ++b) {
         const uint2 word = scales[(first + b) % 4];
         const u32 upper_half = STEP == 256 ? p / 2 : at % 2;
         u32 bytes;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(word.x), "r"(word.y), "r"(selector + upper_half * 0x2222));
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(bytes)
+            : "r"(word.x), "r"(word.y), "r"(selector + upper_half * 0x2222));
         // Past K both operands are zero, but a padding scale of NaN would still get through.
         if (ANY_RANGE) bytes &= K % STEP == 0 || at * PANELS + p < K / 64 ? 0xFF * BOTH : 0;
         const u32 factors = decode_factors<ANY_RANGE>(bytes);
         UNROLL for (int row = 0; row < 2; ++row) {
-          decode_word<ANY_RANGE>(codes[p][(first + b) % 2 * 2 + row], both_halves(factors, row), w[b][row]);
-          UNROLL for (u32& pair : w[b][row]) pin(pair);
+          decode_word<ANY_RANGE>(codes[p][(first + b) % 2 * 2 + row], both_halves(factors, row),
+                                 w[b][row]);
+          UNROLL for (u32& pair : w[b][row])
+            pin(pair);
         }
       }
       wgmma_begin();
@@ -185,7 +202,8 @@ struct Multiplier {
       wgmma_commit();
     }
     wgmma_wait<0>();  // one left running across a branch makes the assembler serialise them all
-    UNROLL for (u32 i = 0; i < M_TILES * 4; ++i) pin(sums[i]);
+    UNROLL for (u32 i = 0; i < M_TILES * 4; ++i)
+      pin(sums[i]);
     if (REFILL && elect_one_lane()) barrier_arrive(block.barrier(EMPTY, step));
     return true;
   }
@@ -194,25 +212,34 @@ struct Multiplier {
 using Share = float[SHARE * 4];
 
 // Send each peer its share of `sums`, and add what the peers send to this warp's own.
-DEVICE void exchange_sums(const Block& block, u32 team, u32 group, u32 lane, const Sums& sums, Share& own) {
-  const auto inbox = [&](u32 team) { return block.base + PARTIALS + (team * GROUPS + group) * (PEERS - 1) * PARTIAL_BYTES + lane * 16; };
+DEVICE void exchange_sums(const Block& block, u32 team, u32 group, u32 lane, const Sums& sums,
+                          Share& own) {
+  const auto inbox = [&](u32 team) {
+    return block.base + PARTIALS + (team * GROUPS + group) * (PEERS - 1) * PARTIAL_BYTES +
+           lane * 16;
+  };
   const auto summed = [&](u32 team) { return block.base + SUMMED + (team * GROUPS + group) * 8; };
   const u32 self = block.rank * TEAMS + team;
   UNROLL for (u32 peer = 0; peer < PEERS; ++peer) {
     const float* share = sums + peer * SHARE * 4;
     const auto bits = [&](u32 i) -> uint4 {
       const float* v = share + 4 * i;
-      return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
+      return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]),
+              __float_as_uint(v[3])};
     };
     const u32 target = inbox(peer % TEAMS) + (self - (self > peer)) * PARTIAL_BYTES;
     if (peer == self) {
-      UNROLL for (u32 i = 0; i < SHARE * 4; ++i) own[i] = share[i];
+      UNROLL for (u32 i = 0; i < SHARE * 4; ++i)
+        own[i] = share[i];
     } else if (TEAMS > 1 && peer / TEAMS == block.rank) {
-      UNROLL for (u32 i = 0; i < SHARE; ++i) store_16(target + i * 512, bits(i));
+      UNROLL for (u32 i = 0; i < SHARE; ++i)
+        store_16(target + i * 512, bits(i));
       barrier_arrive(summed(peer % TEAMS));
     } else {
-      const u32 remote = in_block(peer / TEAMS, target), barrier = in_block(peer / TEAMS, summed(peer % TEAMS));
-      UNROLL for (u32 i = 0; i < SHARE; ++i) send_16(remote + i * 512, bits(i), barrier);
+      const u32 remote = in_block(peer / TEAMS, target),
+                barrier = in_block(peer / TEAMS, summed(peer % TEAMS));
+      UNROLL for (u32 i = 0; i < SHARE; ++i)
+        send_16(remote + i * 512, bits(i), barrier);
     }
   }
   if (PEERS == 1) return;
@@ -227,34 +254,41 @@ DEVICE void exchange_sums(const Block& block, u32 team, u32 group, u32 lane, con
   }
 }
 
-DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane, const Share& sums) {
-  const u32 row = first_row + lane % 4 * 2, order = lane < 16 ? 0x3210 : 0x1032;  // see `weight_row`
+DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane,
+                       const Share& sums) {
+  const u32 row = first_row + lane % 4 * 2,
+            order = lane < 16 ? 0x3210 : 0x1032;  // see `weight_row`
   u16* target = out + (row * n + first_column + lane / 4 * 2);
   const int rows_left = m - row;
   UNROLL for (int i = 0; i < 2 * SHARE; ++i) {
     const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const u32 pair = __byte_perm(to_bf16x2(sums[at], sums[at + 2]), 0, order);
-    asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %2, %3; @inside st.global.u32 [%0], %1; }"
-                 ::"l"(target + u64(n) * below), "r"(pair), "r"(rows_left), "r"(below));  // no branches
+    asm volatile(
+        "{ .reg .pred inside; setp.gt.s32 inside, %2, %3; @inside st.global.u32 [%0], %1; }" ::"l"(
+            target + u64(n) * below),
+        "r"(pair), "r"(rows_left), "r"(below));  // no branches
   }
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 #if SPLIT > 1
-__cluster_dims__(SPLIT, 1, 1)
+    __cluster_dims__(SPLIT, 1, 1)
 #endif
-mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap codes,
-                const __grid_constant__ TensorMap scales, u16* out, u32 m, u32 n) {
+        mxfp4_pipelined(const __grid_constant__ TensorMap a,
+                        const __grid_constant__ TensorMap codes,
+                        const __grid_constant__ TensorMap scales, u16* out, u32 m, u32 n) {
   extern __shared__ __align__(1024) u8 shared[];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const u32 rank = blockIdx.x % SPLIT, first_step = rank * ALL_STEPS / SPLIT;
   const u32 steps = ALL_STEPS % SPLIT ? (rank + 1) * ALL_STEPS / SPLIT - first_step : MAX_STEPS;
-  const Block block = {address_of(shared), rank, blockIdx.x / SPLIT * TILE_M, n_tile_index() * GROUPS, first_step, steps};
+  const Block block = {address_of(shared),      rank,       blockIdx.x / SPLIT * TILE_M,
+                       n_tile_index() * GROUPS, first_step, steps};
   const Fetcher fetcher = {block, a, codes, scales};
 
   if (warp == WARPS - 1) fetcher.start();
   if (REFILL && warp == 0 && elect_one_lane()) {
-    UNROLL for (u32 step = 0; step < SLOTS; ++step) barrier_init(block.barrier(EMPTY, step), GROUPS);
+    UNROLL for (u32 step = 0; step < SLOTS; ++step)
+      barrier_init(block.barrier(EMPTY, step), GROUPS);
     publish_barriers();
   }
   if (PEERS > 1 && warp < MULTIPLY_WARPS && elect_one_lane()) {
@@ -273,12 +307,15 @@ mxfp4_pipelined(const __grid_constant__ TensorMap a, const __grid_constant__ Ten
   Sums sums = {};
   u32 step = team;
 #pragma unroll 1
-  while (step < steps && multiplier.multiply<false>(step, sums)) step += TEAMS;
+  while (step < steps && multiplier.multiply<false>(step, sums))
+    step += TEAMS;
 #pragma unroll 1
-  for (; RARELY(step < steps); step += TEAMS) multiplier.multiply<true>(step, sums);
+  for (; RARELY(step < steps); step += TEAMS)
+    multiplier.multiply<true>(step, sums);
 
   Share own;
   exchange_sums(block, team, group, lane, sums, own);
-  const u32 row = block.first_row + (rank * TEAMS + team) * SHARE * 8, column = (block.first_group + group) * 16;
+  const u32 row = block.first_row + (rank * TEAMS + team) * SHARE * 8,
+            column = (block.first_group + group) * 16;
   if (column < n) store_sums(out, m, n, row, column, lane, own);
 }

@@ -3,7 +3,7 @@
 #include "format.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-mxfp4_round_a(const uint4* __restrict__ a, u32* __restrict__ rounded, u32 blocks) {
+    mxfp4_round_a(const uint4* __restrict__ a, u32* __restrict__ rounded, u32 blocks) {
   asm volatile("griddepcontrol.launch_dependents;");  // the GEMM can start loading weights
   const u32 index = blockIdx.x * 256 + threadIdx.x, block = index / 4;
   const uint4 word = block < blocks ? __ldg(a + index) : uint4{};
@@ -13,5 +13,6 @@ mxfp4_round_a(const uint4* __restrict__ a, u32* __restrict__ rounded, u32 blocks
   peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
   round_values<true>(x, block_exponent(peak));
   if (block >= blocks) return;
-  UNROLL for (int p = 0; p < 4; ++p) rounded[block * 16 + p * 4 + index % 4] = pair_of(x, p);
+  UNROLL for (int p = 0; p < 4; ++p)
+    rounded[block * 16 + p * 4 + index % 4] = pair_of(x, p);
 }

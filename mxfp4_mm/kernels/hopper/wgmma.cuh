@@ -11,7 +11,9 @@ DEVICE void wgmma_wait() {
 }
 
 // Keep the compiler from moving work on a register across the wgmma calls around this point.
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE void pin(u32& value) {
+  asm volatile("" : "+r"(value));
+}
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 
 // A panel holds 64 values of each row, with a row's 16-byte words swizzled (word ^ row % 8).
@@ -32,19 +34,26 @@ DEVICE u64 panel_descriptor(u32 address_in_words) {
 #define LIST8 LIST4 ",%4,%5,%6,%7"
 #define LIST16 LIST8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define LIST32 LIST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define LIST96 LIST64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-                      ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define LIST128 LIST96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-                       ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define LIST64                                                       \
+  LIST32                                                             \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LIST96                                                       \
+  LIST64                                                             \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define LIST128                                                                  \
+  LIST96                                                                         \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // d[64, ROWS] += w[64, 16] (registers) times panel[ROWS, 16] (shared memory), transposed.
-#define WGMMA(ROWS, COUNT, INPUTS)                                                          \
-  DEVICE void wgmma(float (&d)[COUNT], u32 w0, u32 w1, u32 w2, u32 w3, u64 panel) {         \
+#define WGMMA(ROWS, COUNT, INPUTS)                                                           \
+  DEVICE void wgmma(float (&d)[COUNT], u32 w0, u32 w1, u32 w2, u32 w3, u64 panel) {          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #ROWS "k16.f32.bf16.bf16 {" LIST##COUNT \
-                 "}, " INPUTS ", 1, 1, 1, 0;"                                               \
-                 : ACC##COUNT(0) : "r"(w0), "r"(w1), "r"(w2), "r"(w3), "l"(panel));         \
+                 "}, " INPUTS ", 1, 1, 1, 0;"                                                \
+                 : ACC##COUNT(0)                                                             \
+                 : "r"(w0), "r"(w1), "r"(w2), "r"(w3), "l"(panel));                          \
   }
 WGMMA(16, 8, "{%8,%9,%10,%11}, %12")
 WGMMA(32, 16, "{%16,%17,%18,%19}, %20")
