@@ -59,7 +59,7 @@ def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: tuple = G
 def inspect_shape(shape: Shape, config: FusedConfig) -> Inspection:
     """Compile every launch that `fused` makes for `shape` on an MI355X."""
     if importlib.util.find_spec("triton") is None:
-        raise UnsupportedError("inspect needs Triton, on Linux: pip install 'mxfp4-mm[triton]'")
+        raise UnsupportedError("inspect needs Triton, on Linux: pip install triton")
     from mxfp4_mm.kernels.triton_launch import describe_fused
 
     plan = describe_fused(shape, config, native=True)
@@ -188,4 +188,4 @@ def _traffic(inspection: Inspection) -> dict[str, int]:
     moved += a + m * per_row * (1 + tiles_n) if config.quantize_once else a * tiles_n
     if "parts" in created:
         moved += 2 * _describe_buffer(inspection.plan, "parts")["bytes"]
-    return {"bytes_needed": a + b + out, "bytes_moved": moved}
+    return {"bytes_needed": inspection.shape.bytes_needed, "bytes_moved": moved}

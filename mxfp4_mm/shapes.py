@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mxfp4_mm.errors import InputError
+from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE
 
 # The kernels index with 32 bits.
@@ -16,6 +17,12 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def bytes_needed(self) -> int:
+        """A, the packed weights, their scales and C, once each."""
+        m, n, k = self
+        return 2 * m * k + n * (k // 2 + k // BLOCK) + 2 * m * n
 
 
 # Each shape with the task's seed for it.

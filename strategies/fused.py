@@ -47,7 +47,7 @@ def plan_fused(problem: Problem, config: Any = None) -> Plan:
     native = target.kind == "gfx950"
     config = config or default_fused_config(shape, native)
     kernel = f"{config.block_m}x{config.block_n}x{config.block_k}"
-    return Plan("fused", backend, kernel, plan_triton_fused(shape, config, target.device, native))
+    return Plan("fused", backend, kernel, plan_triton_fused(shape, config, native))
 
 
 FUSED = Strategy("fused", "our kernels, which quantize inside the GEMM", fused_refusal, plan_fused)

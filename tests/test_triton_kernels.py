@@ -17,13 +17,13 @@ pytest.importorskip("triton")
 
 import triton
 
+from mxfp4_mm.devices import target_of
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.inputs import make_inputs
 from mxfp4_mm.kernels.fused_config import FusedConfig, default_fused_config
 from mxfp4_mm.kernels.triton_gemm import triton_gemm
 from mxfp4_mm.kernels.triton_launch import plan_triton_fused
-from mxfp4_mm.kernels.triton_plan import triton_targets_gfx950
 from mxfp4_mm.kernels.triton_quant import describe_quantize, triton_quantize
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
 from mxfp4_mm.oracle import exact_gemm
@@ -103,9 +103,10 @@ def run(request):
 
 
 def fused(config, a, b_shuffle, b_scale_sh):
-    shape, native = Shape(len(a), len(b_shuffle), a.shape[1]), triton_targets_gfx950(a.device)
+    shape = Shape(len(a), len(b_shuffle), a.shape[1])
+    native = target_of(a.device).kind == "gfx950"
     config = config or default_fused_config(shape, native)
-    return plan_triton_fused(shape, config, a.device, native)(a, b_shuffle, b_scale_sh)
+    return plan_triton_fused(shape, config, native)(a, b_shuffle, b_scale_sh)
 
 
 def two_stage(tile, a, b_shuffle, b_scale_sh):
@@ -234,7 +235,7 @@ def test_a_task_shape_with_constant_m(interpreter):
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
 def test_the_mi355x_tiles_at_full_size(shape):
     config = default_fused_config(shape, native=True)
-    if not triton_targets_gfx950(torch.device("cuda")):
+    if target_of(torch.device("cuda")).kind != "gfx950":
         # Expanded to bf16, deeper steps would not fit shared memory.
         config = replace(config, block_k=256, num_stages=1, unroll_k=min(config.unroll_k, 2))
     for seed in range(2):

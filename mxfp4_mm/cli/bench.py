@@ -22,9 +22,8 @@ from mxfp4_mm.cli.runs import (
     strategy_label,
 )
 from mxfp4_mm.compare import compare
-from mxfp4_mm.format import BLOCK
 from mxfp4_mm.inputs import default_device
-from mxfp4_mm.shapes import BENCHMARK_SHAPES
+from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
 from mxfp4_mm.timing import time_call
 from mxfp4_mm.trials import Trial
 
@@ -41,8 +40,7 @@ def _time_shape(trial: Trial, results: list[Checked], runs: int) -> list[Report]
     for report, plan in results:
         if plan:
             timing = time_call(partial(plan.run, *operands), device, runs)
-            m, n, k = report["m"], report["n"], report["k"]
-            moved = 2 * m * k + n * k // 2 + n * k // BLOCK + 2 * m * n
+            moved = Shape(report["m"], report["n"], report["k"]).bytes_needed
             report = report | {f"{name}_us": value for name, value in timing._asdict().items()}
             report |= shared | {
                 "gb_per_s": moved / timing.mean / 1e3,

@@ -14,6 +14,7 @@ from mxfp4_mm.cli.common import (
     print_table,
     progress,
 )
+from mxfp4_mm.cli.runs import shape_label
 from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.kernels.fused_config import MI355X_COMPUTE_UNITS, default_fused_config
@@ -59,7 +60,7 @@ def inspect(
         ["shape", "tile", *_COUNTS.values(), "groups", "MB"],
         (
             [
-                "{m}x{n}x{k}".format(**report),
+                shape_label(report),
                 "{block_m}x{block_n}x{block_k}".format(**report["config"]) + "*" * report["tuned"],
                 *(report[key] for key in _COUNTS),
                 report["workgroups"],

@@ -4,10 +4,11 @@ import functools
 
 import torch
 
+from mxfp4_mm.devices import target_of
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.kernels.fused_config import FusedConfig, default_fused_config
 from mxfp4_mm.kernels.triton_launch import describe_gemm
-from mxfp4_mm.kernels.triton_plan import TritonPlan, triton_targets_gfx950
+from mxfp4_mm.kernels.triton_plan import TritonPlan
 from mxfp4_mm.kernels.triton_quant import describe_quantize
 from mxfp4_mm.shapes import Shape
 
@@ -44,5 +45,5 @@ def triton_gemm(
 ) -> torch.Tensor:
     """bf16 `[M, N]` from uint8 operands. `tile` is one of aiter's, or None to choose by shape."""
     shape = Shape(a_q.shape[0], b_shuffle.shape[0], a_q.shape[1] * 2)
-    plan = describe_tiled_gemm(shape, tile, triton_targets_gfx950(a_q.device))
+    plan = describe_tiled_gemm(shape, tile, target_of(a_q.device).kind == "gfx950")
     return plan.run(a_q, a_scale_sh, b_shuffle, b_scale_sh)["out"]

@@ -1,7 +1,5 @@
 """From a shape and its settings to the launches of the Triton GEMM."""
 
-from collections.abc import Callable
-
 import torch
 
 from mxfp4_mm.errors import InputError
@@ -10,6 +8,7 @@ from mxfp4_mm.kernels.triton_fused import mxfp4_gemm_kernel, mxfp4_reduce_kernel
 from mxfp4_mm.kernels.triton_plan import TRITON_OPTIONS, TritonBuffers, TritonLaunch, TritonPlan
 from mxfp4_mm.kernels.triton_quant import describe_quantize
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
+from mxfp4_mm.problem import Gemm
 from mxfp4_mm.shapes import MAX_ELEMENTS, TASK_SHAPES, Shape
 
 
@@ -86,9 +85,7 @@ def describe_fused(shape: Shape, config: FusedConfig, native: bool) -> TritonPla
     )
 
 
-def plan_triton_fused(
-    shape: Shape, config: FusedConfig, device: torch.device, native: bool
-) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]:
-    """A function of `(a, b_shuffle, b_scale_sh)` on `device`. `native` says that it is a gfx950."""
+def plan_triton_fused(shape: Shape, config: FusedConfig, native: bool) -> Gemm:
+    """`native` says that the device is a gfx950."""
     plan = describe_fused(shape, config, native)
     return lambda a, b_shuffle, b_scale_sh: plan.run(a, b_shuffle, b_scale_sh)["out"]

@@ -41,10 +41,3 @@ class TritonPlan:
             except triton.OutOfResources as error:
                 raise UnsupportedError(f"these tiles are too large for the GPU: {error}") from error
         return buffers
-
-
-def triton_targets_gfx950(device: torch.device) -> bool:
-    """Whether Triton compiles for gfx950 on `device`, which is the current one."""
-    if device.type != "cuda" or not torch.version.hip:
-        return False
-    return triton.runtime.driver.active.get_current_target().arch == "gfx950"

@@ -6,13 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from mxfp4_mm.devices import target_of
 from mxfp4_mm.kernels.triton_format import tl_quantize, tl_scale_offset
-from mxfp4_mm.kernels.triton_plan import (
-    TRITON_OPTIONS,
-    TritonLaunch,
-    TritonPlan,
-    triton_targets_gfx950,
-)
+from mxfp4_mm.kernels.triton_plan import TRITON_OPTIONS, TritonLaunch, TritonPlan
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 
 
@@ -59,5 +55,6 @@ def describe_quantize(m: int, k: int, native: bool) -> TritonPlan:
 
 def triton_quantize(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """bf16 `[M, K]` to packed `[M, K/2]` and shuffled scales, padded with 0."""
-    buffers = describe_quantize(a.shape[0], a.shape[1], triton_targets_gfx950(a.device)).run(a)
+    native = target_of(a.device).kind == "gfx950"
+    buffers = describe_quantize(a.shape[0], a.shape[1], native).run(a)
     return buffers["a_q"], buffers["a_scale_sh"]
