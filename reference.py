@@ -2,7 +2,7 @@
 
 from mxfp4_mm.compare import ATOL, RTOL
 from mxfp4_mm.inputs import make_inputs
-from mxfp4_mm.oracle import reference_gemm
+from mxfp4_mm.task_reference import reference_gemm
 from task import input_t, output_t
 from utils import make_match_reference
 

@@ -1,5 +1,6 @@
 """bf16 x MXFP4 matrix multiplication. Importing this touches no GPU, Triton or aiter."""
 
+from mxfp4_mm.backends.graphs import capture_graphs
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
 from mxfp4_mm.format import dequantize, quantize
 from mxfp4_mm.layer import MXFP4Linear
@@ -11,6 +12,7 @@ __all__ = [
     "MXFP4Linear",
     "Mxfp4Error",
     "UnsupportedError",
+    "capture_graphs",
     "dequantize",
     "gemm",
     "pack_weight",

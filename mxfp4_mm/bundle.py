@@ -34,7 +34,7 @@ def bundled_settings(settings: Settings) -> Settings:
         raise InputError(f"MXFP4_BACKEND: the {settings.backend} backend has no fused kernel")
     return replace(
         settings,
-        tile_rows=settings.tile_rows if settings.strategy == "csv" else (),
+        tile_rows=tuple(settings.tile_rows) if settings.strategy == "csv" else (),
         tuned={
             key: settings.tuned[key] for key in sorted(settings.tuned) if key.backend == "triton"
         },

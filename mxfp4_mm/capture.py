@@ -1,22 +1,38 @@
-"""Graph capture beyond what a submission needs: several GPUs, and a caller's own graph.
+"""Recording a graph on a stream that nothing else can be using."""
 
-The bundle leaves this module out, since the server allows no code that handles streams.
-"""
-
+import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+
+from mxfp4_mm.errors import UnsupportedError
+
+_NON_BLOCKING = 1
 
 
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """`torch.cuda.Stream()` comes from a pool of 32, so a caller's stream could be the same one."""
+    name = f"{'hip' if torch.version.hip else 'cuda'}StreamCreateWithFlags"
+    handle = ctypes.c_void_p()
+    # torch loads the GPU's runtime into the process's global symbols.
+    create = getattr(ctypes.CDLL(None), name, None)
+    if create is None or create(ctypes.byref(handle), _NON_BLOCKING):
+        raise UnsupportedError(f"cannot capture a graph: {name} is missing or failed")
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
-def capture_on_current_device(graph: torch.cuda.CUDAGraph) -> torch.cuda.graph:
-    """torch's own capture stream stays on whichever GPU captured first."""
-    stream = _capture_stream(torch.cuda.current_device())
-    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+@contextmanager
+def recording(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties torch's memory pool."""
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
 
 
 def caller_is_capturing() -> bool:

@@ -11,7 +11,7 @@ from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Settings
 from mxfp4_mm.strategies.registry import STRATEGIES
-from mxfp4_mm.tile_csv import read_tile_csv
+from mxfp4_mm.tile_csv import CsvRows
 from mxfp4_mm.tiles import ASM_TILES
 from mxfp4_mm.tuning import read_tuning_table
 
@@ -50,6 +50,12 @@ def _choice(name: str, choices: list[str]) -> str | None:
     return text.lower() or None
 
 
+def cpu_is_deliberate() -> bool:
+    """Whether the user asked for plain torch, or hid every GPU."""
+    masks = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("HIP", "ROCR", "CUDA"))
+    return _variable("MXFP4_BACKEND").lower() == "torch" or any(m in ("", "-1") for m in masks)
+
+
 def tuning_table_path() -> Path:
     named = _variable("MXFP4_TUNING_TABLE")
     return Path(named or platformdirs.user_config_path("mxfp4-mm") / "tuning.json").expanduser()
@@ -77,6 +83,6 @@ def _settings_for(*values: object) -> Settings:
     tuned = read_tuning_table(table) if _variable("MXFP4_TUNING_TABLE") or table.exists() else {}
     return replace(
         settings_without_files(),
-        tile_rows=read_tile_csv(Path(csv).expanduser()) if csv else (),
+        tile_rows=CsvRows(Path(csv).expanduser().absolute()) if csv else (),
         tuned={key: entry.config for key, entry in tuned.items()},
     )

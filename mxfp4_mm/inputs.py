@@ -4,16 +4,10 @@ import torch
 
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.shapes import Shape, require_shape
 
 TaskInput = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
-
-
-def default_device() -> torch.device:
-    """The current GPU, or the CPU if there is none."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def make_inputs(

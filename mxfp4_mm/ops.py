@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.dispatch import run_gemm
 from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError, UnsupportedError
@@ -25,7 +26,9 @@ def gemm_op(
     a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None = None
 ) -> torch.Tensor:
     check_operands(a, b_shuffle, b_scale_sh)
-    return _run(a, b_shuffle, b_scale_sh, strategy)
+    # torch.compile may be warming up a graph of its own, whose memory pool no buffer may outlive.
+    with capture_permission(False):
+        return _run(a, b_shuffle, b_scale_sh, strategy)
 
 
 @gemm_op.register_fake

@@ -1,42 +1,59 @@
-"""What results are checked against."""
+"""The float64 result that `check`, `tune` and the tests judge by.
+
+It is written from docs/format.md and imports nothing from the package, so a fault in the rounding,
+the decoding or the layouts cannot appear on both sides of a comparison.
+"""
 
 import torch
 
-from mxfp4_mm.backends.aiter_backend import AiterBackend
-from mxfp4_mm.backends.aiter_table import AITER_TABLE_LOCK
-from mxfp4_mm.devices import target_of
-from mxfp4_mm.format import dequantize, quantize
-from mxfp4_mm.layouts import unpack_weight
-from mxfp4_mm.operands import check_operands
-from mxfp4_mm.problem import Problem, Settings
-from mxfp4_mm.shapes import Shape
-
-_ORACLE_CHUNK_VALUES = 1 << 24
+_VALUES_PER_CHUNK = 1 << 22
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_CODES = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
+_PAIRS = [(_CODES[byte % 16], _CODES[byte // 16]) for byte in range(256)]
+_POWERS = [2.0 ** (byte - 127) for byte in range(255)] + [float("nan")]
 
 
-def exact_gemm(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
-    """`dequant(quant(a)) @ dequant(b).T`, summed in float64 and rounded to bf16.
+def _look_up(table: list, index: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(table, dtype=torch.float64, device=index.device)[index.long()]
 
-    It shares no GEMM kernel with any strategy.
-    """
-    rounded = dequantize(*quantize(a), torch.float64)
-    packed, scales = unpack_weight(b_shuffle, b_scale_sh)
-    rows = max(1, _ORACLE_CHUNK_VALUES // a.shape[-1])
+
+def exact_activations(a: torch.Tensor) -> torch.Tensor:
+    """bf16 `[..., K]` rounded to MXFP4 values, in float64."""
+    blocks = a.detach().double().unflatten(-1, (-1, 32))
+    peak = blocks.abs().amax(dim=-1, keepdim=True)
+    mantissa, exponent = torch.frexp(peak)  # the mantissa lies in [0.5, 1)
+    byte = (exponent + 124 + (mantissa >= 0.875).int()).clamp(min=0)
+    scale = _look_up(_POWERS, torch.where(peak < 1.75 * 2.0**127, byte, 255))
+    values = blocks / scale
+    size = values.abs()
+    step = 0.5 + 0.5 * (size >= 2).double() + (size >= 4).double()
+    return (torch.round(values / step) * step * scale).flatten(-2)  # a tie goes to the even step
+
+
+def exact_weights(b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, rows: range) -> torch.Tensor:
+    """Some rows of a shuffled weight, in float64."""
+    blocks = b_shuffle.shape[1] // 16
+    r = torch.arange(rows.start, rows.stop, device=b_shuffle.device)[:, None]
+    c = torch.arange(blocks, device=b_shuffle.device)
+    codes = b_shuffle.view(torch.uint8).reshape(-1, 16)[(r // 16 * blocks + c) * 16 + r % 16]
+    tile = r // 32 * 32 * b_scale_sh.shape[1] + c // 8 * 256
+    offsets = tile + c % 4 * 64 + r % 16 * 4 + c // 4 % 2 * 2 + r // 16 % 2
+    scales = _look_up(_POWERS, b_scale_sh.view(torch.uint8).flatten()[offsets])
+    return (_look_up(_PAIRS, codes).flatten(-2) * scales[..., None]).flatten(-2)
+
+
+def exact_product(
+    values: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
+) -> torch.Tensor:
+    """float64 `values [..., K]` times the weight's transpose, rounded to bf16 at the end."""
+    rows, step = range(len(b_shuffle)), max(1, _VALUES_PER_CHUNK // values.shape[-1])
     columns = [
-        (rounded @ dequantize(*part, torch.float64).T).to(torch.bfloat16)
-        for part in zip(packed.split(rows), scales.split(rows), strict=True)
+        (values @ exact_weights(b_shuffle, b_scale_sh, rows[start : start + step]).T).bfloat16()
+        for start in rows[::step]
     ]
     return torch.cat(columns, dim=-1)
 
 
-def reference_gemm(
-    a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
-) -> torch.Tensor:
-    """The task's reference, aiter's GEMM, where that can be trusted; elsewhere `exact_gemm`."""
-    check_operands(a, b_shuffle, b_scale_sh)
-    problem = Problem(Shape(len(a), len(b_shuffle), a.shape[-1]), target_of(a.device), Settings())
-    aiter = AiterBackend()
-    if len(a) == 0 or aiter.refusal(problem):
-        return exact_gemm(a, b_shuffle, b_scale_sh)
-    with AITER_TABLE_LOCK:  # no other thread has rows injected
-        return aiter.plan(problem)[1](a.contiguous(), b_shuffle, b_scale_sh)
+def exact_gemm(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
+    """The task's result, `dequant(quant(a)) @ dequant(b).T`."""
+    return exact_product(exact_activations(a), b_shuffle, b_scale_sh)

@@ -1,6 +1,6 @@
 """What a strategy is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Settings:
     backend: str | None = None
     asm_max_m: int = 32
     asm_tile: Tile = (32, 128)
-    tile_rows: tuple[TileRow, ...] = ()
+    tile_rows: Sequence[TileRow] = ()
     tuned: Mapping[TuningKey, Any] = field(default_factory=dict)
     bundled: bool = False  # in a one-file submission, which has only what an MI355X needs
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.kernels.fused_config import fused_candidates
@@ -11,7 +12,7 @@ from mxfp4_mm.kernels.hopper.selection import hopper_candidates
 from mxfp4_mm.layouts import round_up
 from mxfp4_mm.problem import Gemm, Problem
 from mxfp4_mm.strategies.fused import fused_backend, plan_fused
-from mxfp4_mm.tiles import ASM_TILES, asm_kernel_name, kernel_fault
+from mxfp4_mm.tiles import ASM_TILES
 from mxfp4_mm.timing import time_call
 from mxfp4_mm.trials import Trial
 
@@ -47,7 +48,7 @@ def tile_space(problem: Problem) -> Space:
     tiles = [
         tile
         for tile in sorted(ASM_TILES, key=lambda tile: tile[0] * tile[1])
-        if tile[0] <= 2 * round_up(m, 32) and not kernel_fault(asm_kernel_name(tile), n)
+        if tile[0] <= 2 * round_up(m, 32) and not tile_fault(tile, n)
     ]
     backend = BACKENDS[two_stage_backend(problem)]
     return Space(tiles, lambda tile: backend.plan(problem, tile)[1])

@@ -3,9 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.files import read_text, write_atomically
 from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE
@@ -15,7 +19,6 @@ from mxfp4_mm.tiles import (
     TileRow,
     asm_kernel_id,
     asm_kernel_name,
-    kernel_fault,
     tile_of_kernel,
 )
 
@@ -81,8 +84,6 @@ def _parse_row(record: Mapping[str, str], place: str) -> TileRow:
     kernel = _KERNELS_BY_LOWER_CASE.get(kernel, kernel)
     if tile_of_kernel(kernel) is None:
         raise fail("kernelName", f"one of aiter's kernels, such as {asm_kernel_name((32, 128))}")
-    if fault := kernel_fault(kernel, shape.n):
-        raise InputError(f"{place}, column kernelName: {fault}")
     gfx = record.get("gfx", "").lower() or None
     if gfx and not re.fullmatch(r"gfx[0-9a-f]+|sm_\d+", gfx):
         raise fail("gfx", "an architecture such as gfx950")
@@ -90,11 +91,18 @@ def _parse_row(record: Mapping[str, str], place: str) -> TileRow:
 
 
 def read_tile_csv(path: Path) -> tuple[TileRow, ...]:
-    """Read the columns that dispatch needs. The others may hold anything, or be absent."""
+    """Read the columns that dispatch needs. The others may hold anything, or be absent.
+
+    aiter's own table names tiles that are wrong for their N, so such rows cost only a warning.
+    """
     seen: dict[object, tuple[int, TileRow]] = {}
+    faults = []
     try:
         for line, record in _records(read_text(path, "the tile table"), path):
             row = _parse_row(record, f"{path}, line {line}")
+            if fault := tile_fault(ASM_KERNELS.get(row.kernel), row.shape.n):
+                faults.append(f"line {line}, where {fault}")
+                continue
             key = row.gfx or "gfx950", row.compute_units, row.shape
             first_line, first = seen.setdefault(key, (line, row))
             if first.kernel != row.kernel:
@@ -104,7 +112,27 @@ def read_tile_csv(path: Path) -> tuple[TileRow, ...]:
                 )
     except csv.Error as error:
         raise InputError(f"{path}: not a CSV file ({error})") from error
+    if faults:
+        count = "1 row, on" if len(faults) == 1 else f"{len(faults)} rows. The first is on"
+        warnings.warn(f"{path}: set aside {count} {faults[0]}", stacklevel=2)
     return tuple(row for _, row in seen.values())
+
+
+class CsvRows(Sequence[TileRow]):
+    """A file's rows, read on first use, so that a bad file stops only what needs it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def _rows(self) -> tuple[TileRow, ...]:
+        return read_tile_csv(self.path)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
 
 
 def update_tile_csv(path: Path, row: TileRow, microseconds: float) -> None:

@@ -12,8 +12,6 @@ Tile = tuple[int, int]  # rows of A, rows of B
 _WIDEST_TILE = {32: 1024, 64: 1024, 96: 640, 128: 512, 160: 384, 192: 256, 224: 256, 256: 256}
 # In the order of their kernelId, which counts from 21.
 ASM_TILES = tuple((m, n) for m, most in _WIDEST_TILE.items() for n in range(128, most + 1, 128))
-# In emulation these give wrong results unless their width divides N.
-_WHOLE_TILES_ONLY = ((128, 512), (192, 256), (224, 256), (256, 256))
 
 
 class TileRow(NamedTuple):
@@ -43,14 +41,6 @@ def tile_of_kernel(kernel: str) -> Tile | None:
     if match := re.fullmatch(r"a4w4_blockscale_\d+x(\d{1,4})x(\d{1,4})x\w+", kernel):
         return int(match[1]), int(match[2])
     return ASM_KERNELS.get(kernel)
-
-
-def kernel_fault(kernel: str, n: int) -> str | None:
-    """Why `kernel` must not be used for this N, if it must not."""
-    tile = ASM_KERNELS.get(kernel)
-    if tile in _WHOLE_TILES_ONLY and n % tile[1]:
-        return f"the {tile[0]}x{tile[1]} tile gives wrong results unless {tile[1]} divides N = {n}"
-    return None
 
 
 def find_tile_row(rows: Iterable[TileRow], shape: Shape) -> TileRow | None:

@@ -4,10 +4,11 @@ import os
 
 import torch
 
+from mxfp4_mm.backends.graphs import GRAPHS, capture_graphs
 from mxfp4_mm.compare import Comparison, compare
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.inputs import make_inputs
-from mxfp4_mm.oracle import reference_gemm
+from mxfp4_mm.oracle import exact_gemm
 from mxfp4_mm.problem import Gemm
 from mxfp4_mm.shapes import TASK_SEEDS, Shape
 
@@ -33,14 +34,16 @@ class Trial:
     """Two sets of inputs for one shape, with their reference results."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
+        GRAPHS.clear()  # those of the shape before
         seed = TASK_SEEDS.get(shape, 0)
         self.operands = []
         for a, _, _, *weight in (make_inputs(*shape, seed + step, device) for step in (0, 13)):
             self.operands.append((a, *(tensor.view(torch.uint8) for tensor in weight)))
-        self.expected = [reference_gemm(*operands) for operands in self.operands]
+        self.expected = [exact_gemm(*operands) for operands in self.operands]
 
     def check(self, run: Gemm) -> Comparison:
         """Both calls come before either comparison, so stale and overwritten results fail."""
-        outputs = [run(*operands) for operands in self.operands]
+        with capture_graphs():
+            outputs = [run(*operands) for operands in self.operands]
         results = map(compare, outputs, self.expected)
         return max(results, key=lambda result: (not result.passed, result.largest_error or 0))

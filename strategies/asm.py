@@ -1,9 +1,10 @@
 """Quantize A, then ask for one small tile by name when M is small."""
 
+from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend, two_stage_refusal
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
-from mxfp4_mm.tiles import Tile, asm_kernel_name, kernel_fault
+from mxfp4_mm.tiles import Tile
 
 
 def _asm_tile(problem: Problem) -> Tile | None:
@@ -11,9 +12,7 @@ def _asm_tile(problem: Problem) -> Tile | None:
 
 
 def asm_refusal(problem: Problem) -> str | None:
-    tile = _asm_tile(problem)
-    fault = kernel_fault(asm_kernel_name(tile), problem.shape.n) if tile else None
-    return two_stage_refusal(problem) or fault
+    return two_stage_refusal(problem) or tile_fault(_asm_tile(problem), problem.shape.n)
 
 
 def plan_asm(problem: Problem) -> Plan:

@@ -8,7 +8,7 @@ from mxfp4_mm.strategies.default import DEFAULT
 from mxfp4_mm.strategies.fused import FUSED
 
 # The first row that matches counts. Its second choice is for what the first does not take: a
-# backend that the user named, or a K that aiter cannot do.
+# backend that the user named, or a shape or a GPU that aiter cannot serve.
 AUTO_TABLE = (
     # device   largest M  choices
     ("gfx950", 256, (FUSED, DEFAULT)),  # the task's sizes, where public results favour fusing

@@ -66,7 +66,7 @@ def users_environment(clean_environment, monkeypatch):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
+def cli(monkeypatch, capfd):
     """Run the command in this process. Gives (exit code, stdout, stderr)."""
     from mxfp4_mm.cli.app import main
 
@@ -74,6 +74,6 @@ def cli(monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", ["mxfp4-mm", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code, *capsys.readouterr()
+        return stop.value.code, *capfd.readouterr()
 
     return run

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mxfp4_mm.compare import compare
-from mxfp4_mm.inputs import default_device, make_inputs
+from mxfp4_mm.inputs import make_inputs
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.oracle import exact_gemm
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -4,7 +4,7 @@ from statistics import geometric_mean
 import pytest
 import torch
 
-from mxfp4_mm import UnsupportedError
+from mxfp4_mm import UnsupportedError, format
 from mxfp4_mm.backends.torch_backend import torch_gemm
 from mxfp4_mm.devices import Target
 from mxfp4_mm.problem import Plan, Problem, Settings
@@ -45,6 +45,19 @@ def test_a_wrong_strategy_fails_and_is_not_timed(cli, monkeypatch, command, make
     code, out, _ = cli(command, "--strategy", "wrong", *SMALL[:2], "--json")
     assert code == 1 and '"verdict": "fail"' in out and "mean_us" not in out
     assert "wrong FAILED on 3x32x256" in cli(command, "--strategy", "wrong", *SMALL[:2])[1]
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("_quantize_blocks", lambda real: lambda x: real((x.float() * 1.004).bfloat16())),
+        ("_decode_e2m1", lambda real: lambda code: real(code).clamp(max=4)),
+    ],
+)
+def test_check_fails_when_the_format_itself_is_broken(cli, monkeypatch, name, spoil):
+    monkeypatch.setattr(format, name, spoil(getattr(format, name)))
+    assert cli("check", *SMALL)[0] == 1
 
 
 def test_bench_figures_agree_and_plot(cli, tmp_path):
@@ -90,7 +103,7 @@ def test_what_needs_a_gpu_says_so(cli):
         ("check", {"MXFP4_BACKEND": "cuda"}, "MXFP4_BACKEND: expected one of aiter, triton"),
         ("check", {"MXFP4_ASM_MAX_M": "-1"}, "MXFP4_ASM_MAX_M: expected a whole number"),
         ("check", {"MXFP4_ASM_TILE": "16x16"}, "MXFP4_ASM_TILE: expected one of 32x128"),
-        ("check", {"MXFP4_CONFIG_CSV": "gone.csv"}, "cannot read the tile table gone.csv"),
+        ("check --strategy csv", {"MXFP4_CONFIG_CSV": "gone.csv"}, "gone.csv: No such file"),
         ("check", {"MXFP4_TUNING_TABLE": "gone.json"}, "cannot read the tuning table gone.json"),
         ("bundle -o x.py", {"MXFP4_BACKEND": "hopper"}, "a bundle has no hopper backend"),
     ],
@@ -118,7 +131,7 @@ def test_a_shape_too_large_for_memory_is_refused(cli, monkeypatch):
         ("sm_80", "hopper", None, "needs an sm_90 GPU"),
         ("sm_90", "aiter", None, "no fused kernel"),
         ("sm_80", None, "triton_backend", "Triton is not installed"),
-        ("gfx950", "aiter", "aiter_backend", "aiter is not installed"),
+        ("gfx950", "aiter", "aiter.backend", "aiter is not installed"),
     ],
 )
 def test_gpus_that_cannot_run_say_why(monkeypatch, arch, backend, absent, message):
@@ -127,4 +140,4 @@ def test_gpus_that_cannot_run_say_why(monkeypatch, arch, backend, absent, messag
     target = Target(torch.device("cuda", 0), "", arch, 100)
     with pytest.raises(UnsupportedError, match=message):
         problem = Problem(Shape(4, 32, 256), target, Settings(backend=backend))
-        plan_strategy("default" if absent == "aiter_backend" else "auto", problem)
+        plan_strategy("default" if absent == "aiter.backend" else "auto", problem)

@@ -8,7 +8,7 @@ from conftest import ROOT
 from helpers import assert_right
 
 from mxfp4_mm import MXFP4Linear, pack_weight
-from mxfp4_mm.inputs import default_device
+from mxfp4_mm.machine import default_device
 
 transformers = pytest.importorskip("transformers", reason="needs the example extra")
 

@@ -10,7 +10,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from mxfp4_mm import InputError, UnsupportedError, gemm
 from mxfp4_mm.dispatch import plan_for
-from mxfp4_mm.strategies.graph import MAX_GRAPHS, REPLAYS
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -120,14 +119,6 @@ def test_inference_mode_on_and_off(strategy):
     with torch.inference_mode():
         first = gemm(*inputs, strategy=strategy)
     assert torch.equal(gemm(*inputs, strategy=strategy), first)
-
-
-@pytest.mark.gpu
-def test_the_graph_cache_is_bounded():
-    a, *weight = operands(64, 48, 256)
-    for m in [*range(33, 37 + MAX_GRAPHS), 33]:
-        assert_right(gemm(a[:m], *weight, strategy="graph"), a[:m], *weight)
-    assert len(REPLAYS) == MAX_GRAPHS
 
 
 @pytest.mark.parametrize("device", DEVICES)

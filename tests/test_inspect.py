@@ -7,6 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from mxfp4_mm.cli.inspect import inspect
+from mxfp4_mm.cli.output import reserved_stdout
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.inspection import assembly_instructions
 from mxfp4_mm.kernels.fused_config import FusedConfig
@@ -19,7 +20,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 def run_inspect(*arguments):
     app = typer.Typer()
-    app.command()(inspect)
+    app.command()(reserved_stdout()(inspect))
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 

@@ -12,7 +12,7 @@ from conftest import ROOT
 from mxfp4_mm import InputError
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.environment import current_settings
-from mxfp4_mm.inputs import default_device
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.shapes import TASK_SEEDS, TASK_SHAPES
 from mxfp4_mm.strategies.registry import STRATEGIES

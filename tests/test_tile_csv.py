@@ -1,6 +1,8 @@
 import pytest
+from helpers import assert_right, operands
 
-from mxfp4_mm import InputError
+from mxfp4_mm import InputError, gemm
+from mxfp4_mm.environment import current_settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.tile_csv import read_tile_csv, update_tile_csv
 from mxfp4_mm.tiles import TileRow, asm_kernel_name
@@ -53,7 +55,6 @@ def test_the_gfx_column(path):
         ("2880", "2881", "line 2, column N: expected a multiple of 16"),
         ("2880", "2,880", "line 2: expected 11 cells, got 12"),
         ("54,0,", "54,2,", "line 3, column splitK: expected 0"),
-        ("4096", "2880", "line 3, column kernelName: the 256x256 tile gives wrong results"),
         (SMALL, "__import__('os')", "line 2, column kernelName: expected one of aiter's"),
         ("4,2880", "512,4096", "line 3, column kernelName: line 2 names another kernel"),
         ("splitK", "split", "expected a header with the columns splitK"),
@@ -66,6 +67,27 @@ def test_a_bad_row_is_named(path, old, new, message):
     path.write_text(CLEAN.replace(old, new))
     with pytest.raises(InputError, match=message):
         read_tile_csv(path)
+
+
+def test_rows_that_aiter_gets_wrong_are_set_aside_with_one_warning(path, monkeypatch):
+    wrong = [f"256,{m},800,512,54,0,9.1,{LARGE},1.5,20.1,0.2\n" for m in (256, 512)]
+    path.write_text(CLEAN + "".join(wrong))
+    monkeypatch.setenv("MXFP4_CONFIG_CSV", str(path))
+    with pytest.warns(UserWarning, match="set aside 2 rows. The first is on line 4") as seen:
+        for m in (4, 256):
+            inputs = operands(m, 800, 512, device="cpu")
+            assert_right(gemm(*inputs, strategy="csv"), *inputs)
+    assert len(seen) == 1 and tuple(current_settings().tile_rows) == ROWS
+
+
+def test_a_bad_file_stops_only_the_strategy_that_reads_it(path, monkeypatch):
+    path.write_text("not a table")
+    monkeypatch.setenv("MXFP4_CONFIG_CSV", str(path))
+    inputs = operands(4, 32, 256, device="cpu")
+    for strategy in ("default", "asm", "auto"):
+        assert_right(gemm(*inputs, strategy=strategy), *inputs)
+    with pytest.raises(InputError, match="expected a header"):
+        gemm(*inputs, strategy="csv")
 
 
 def test_another_encoding_is_named(path):

@@ -16,12 +16,15 @@ import torch
 pytest.importorskip("triton")
 
 import triton
+import triton.language as tl
 
+from mxfp4_mm.backends.aiter.quantize import quantize_for_aiter
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.inputs import make_inputs
 from mxfp4_mm.kernels.fused_config import FusedConfig, default_fused_config
+from mxfp4_mm.kernels.triton_format import tl_quantize
 from mxfp4_mm.kernels.triton_gemm import triton_gemm
 from mxfp4_mm.kernels.triton_launch import plan_triton_fused
 from mxfp4_mm.kernels.triton_quant import describe_quantize, triton_quantize
@@ -49,10 +52,10 @@ OPTIONS = {
 
 def repair_interpreter():
     """Triton's interpreter holds bf16 as raw bits, and does arithmetic on them as integers."""
-    import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)  # which fills new tensors, so that gaps show
     np.seterr(all="ignore")
 
     def widen(x):
@@ -175,6 +178,26 @@ def test_quantize_matches_aiter(run, golden):
 def test_quantize_matches_the_format(run, make):
     a = make()
     packed, scales = run(triton_quantize, a)
+    expected_packed, expected_scales = quantize(a)
+    assert_exact(packed, expected_packed)
+    assert_exact(scales, shuffle_scales(expected_scales))
+
+
+@triton.jit
+def rounding_in_aiters_place(x, COLUMNS, ROWS, BLOCK):
+    tl.static_assert(x.dtype == tl.float32 and BLOCK == 32)
+    tl.static_assert(x.shape[0] == ROWS and x.shape[1] == COLUMNS)
+    return tl_quantize(x.to(tl.bfloat16), False)
+
+
+def quantize_as_for_aiter(a):
+    return quantize_for_aiter(a, rounding_in_aiters_place)
+
+
+@pytest.mark.parametrize("m", [1, 32, 33, 256, 257])
+def test_the_launch_for_aiter_shuffles_and_pads_its_scales(run, m):
+    a = operands(Shape(m, 16, 512))[0]
+    packed, scales = run(quantize_as_for_aiter, a)
     expected_packed, expected_scales = quantize(a)
     assert_exact(packed, expected_packed)
     assert_exact(scales, shuffle_scales(expected_scales))

@@ -10,9 +10,9 @@ from mxfp4_mm.backends.torch_backend import torch_gemm
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.dispatch import plan_for
 from mxfp4_mm.environment import current_settings, tuning_table_path
-from mxfp4_mm.inputs import default_device
 from mxfp4_mm.kernels.fused_config import FusedConfig
 from mxfp4_mm.kernels.hopper.config import DirectConfig, PipelinedConfig
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem, Settings, TuningKey
 from mxfp4_mm.search import Space, search
 from mxfp4_mm.shapes import Shape

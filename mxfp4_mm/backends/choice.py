@@ -1,6 +1,6 @@
 """Which backend runs the two-stage strategies."""
 
-from mxfp4_mm.backends.aiter_backend import AiterBackend, aiter_is_installed
+from mxfp4_mm.backends.aiter.backend import AiterBackend, aiter_is_installed
 from mxfp4_mm.backends.base import Backend
 from mxfp4_mm.backends.torch_backend import TorchBackend
 from mxfp4_mm.backends.triton_backend import TritonBackend

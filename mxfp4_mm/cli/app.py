@@ -10,6 +10,7 @@ from mxfp4_mm.cli.bench import bench
 from mxfp4_mm.cli.bundle import bundle
 from mxfp4_mm.cli.check import check
 from mxfp4_mm.cli.inspect import inspect
+from mxfp4_mm.cli.output import reserved_stdout
 from mxfp4_mm.cli.strategies import strategies
 from mxfp4_mm.cli.tune import tune
 from mxfp4_mm.errors import Mxfp4Error
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (check, bench, strategies, bundle, inspect, tune):
-    app.command()(command)
+    app.command()(reserved_stdout()(command))
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from mxfp4_mm.cli.runs import (
     strategy_label,
 )
 from mxfp4_mm.compare import compare
-from mxfp4_mm.inputs import default_device
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
 from mxfp4_mm.timing import time_call
 from mxfp4_mm.trials import Trial

@@ -9,6 +9,7 @@ import typer
 
 from mxfp4_mm.bundle import bundled_settings, make_bundle
 from mxfp4_mm.cli.common import JsonOption, print_json
+from mxfp4_mm.cli.output import say
 from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.files import write_atomically
@@ -56,7 +57,7 @@ def bundle(
     if as_json:
         print_json(report)
         return
-    typer.echo(
+    say(
         f"Wrote {path}, {report['bytes']:,} bytes, which keeps the server's rules.\n"
         f"Strategy {name}, backend {settings.backend or 'by device'}, "
         f"{report['tuned_shapes']} tuned shapes, {report['csv_rows']} CSV rows.\n"

@@ -1,5 +1,6 @@
 """Options and output that the subcommands share."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from mxfp4_mm.cli.output import say
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.shapes import Shape, require_shape
 
@@ -57,13 +59,10 @@ def print_table(
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 240
-    console.print(table)
-    if caption:
-        typer.echo(caption)
+    terminal, text = Console(stderr=True), io.StringIO()
+    Console(file=text, width=terminal.width if terminal.is_terminal else 240).print(table)
+    say(text.getvalue() + (caption or ""))
 
 
 def print_json(report: object) -> None:
-    typer.echo(json.dumps(report, indent=2, allow_nan=False))
+    say(json.dumps(report, indent=2, allow_nan=False))

@@ -5,7 +5,7 @@ from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_js
 from mxfp4_mm.cli.runs import Report, shape_label
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.environment import current_settings
-from mxfp4_mm.inputs import default_device
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.strategies.auto import auto_choice

@@ -18,7 +18,7 @@ from mxfp4_mm.cli.runs import Report, shape_label
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.environment import forget_settings, settings_without_files, tuning_table_path
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.inputs import default_device
+from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.search import Outcome, Space, fused_space, search, tile_space
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
