@@ -59,7 +59,7 @@ def test_absurd_tiles_are_refused_before_compiling():
 @given(shapes, st.booleans())
 def test_candidates_are_valid_and_cover_k_with_no_idle_workgroup(shape, native):
     candidates = fused_candidates(shape, native)
-    assert candidates[0] == default_fused_config(shape, native)
+    assert default_fused_config(shape, native) in candidates[:3]
     assert len(set(candidates)) == len(candidates) <= 60
     for config in candidates:
         split, trips, unroll = fused_k_schedule(shape.k, config)
@@ -90,10 +90,21 @@ def test_task_shapes_need_one_round_of_an_mi355x(shape):
     assert trips == 1
 
 
-def test_the_tuner_tries_the_tiles_measured_on_hardware():
-    measured = [(4, 128), (16, 128), (16, 32), (8, 128), (16, 128), (16, 256)]
-    for shape, tile in zip(BENCHMARK_SHAPES, measured, strict=True):
-        assert tile in [(c.block_m, c.block_n) for c in fused_candidates(shape, native=True)]
+def test_the_tuner_starts_with_what_was_measured_on_hardware():
+    # Tile, warps, stages, waves_per_eu, split and cache hint: rank 8's, then the other log's.
+    measured = [
+        [(4, 128, 256, 4, 2, 1, 1, ".cg")],
+        [(16, 128, 512, 4, 2, 3, 14, ".cg"), (16, 128, 512, 4, 2, 3, 7, ".cg")],
+        [(16, 32, 256, 4, 3, 3, 1, ".cg"), (8, 128, 256, 4, 2, 3, 1, ".cg")],
+        [(8, 128, 256, 4, 2, 2, 1, "")],
+        [(16, 128, 512, 4, 2, 2, 1, ".cg")],
+        [(16, 256, 512, 8, 2, 2, 1, "")],
+    ]
+    for shape, rows in zip(BENCHMARK_SHAPES, measured, strict=True):
+        first = [FusedConfig(*row[:6], split_k=row[6], weight_cache_hint=row[7]) for row in rows]
+        candidates = fused_candidates(shape, native=True)
+        assert candidates[: len(rows)] == first
+        assert default_fused_config(shape, native=True) in candidates[: len(rows) + 1]
 
 
 def test_importing_the_settings_leaves_triton_alone():

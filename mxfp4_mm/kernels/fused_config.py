@@ -85,6 +85,31 @@ _GFX950_TABLE = {
 }
 
 
+# What the leaderboard's rank 8 measured on an MI355X, with a kernel of its own.
+_RANK_8_TABLE = {
+    Shape(4, 2880, 512): FusedConfig(4, 128, 256, 4, 2, 1, weight_cache_hint=".cg"),
+    Shape(16, 2112, 7168): FusedConfig(16, 128, 512, 4, 2, 3, split_k=14, weight_cache_hint=".cg"),
+    Shape(32, 4096, 512): FusedConfig(16, 32, 256, 4, 3, 3, weight_cache_hint=".cg"),
+    Shape(32, 2880, 512): FusedConfig(8, 128, 256, 4, 2, 2),
+    Shape(64, 7168, 2048): FusedConfig(16, 128, 512, 4, 2, 2, weight_cache_hint=".cg"),
+    Shape(256, 3072, 1536): FusedConfig(16, 256, 512, 8, 2, 2),
+}
+
+
+def measured_gfx950_configs(shape: Shape) -> list[FusedConfig]:
+    """Rank 8's settings, then those with the changes that won in another entrant's MI355X log."""
+    if (rank_8 := _RANK_8_TABLE.get(shape)) is None:
+        return []
+    changes: dict[str, Any] = {}
+    if shape.k == 512:
+        changes |= {"block_k": 256, "num_stages": 2}  # two pipelined steps beat one of 512
+    if shape.k == 7168:
+        changes |= {"split_k": 7}
+    if shape.m == 32:
+        changes |= {"block_m": 8, "block_n": 128}
+    return list(dict.fromkeys([rank_8, replace(rank_8, **changes)]))
+
+
 def _fused_workgroups(shape: Shape, block_m: int, block_n: int) -> int:
     return ceil_div(shape.m, block_m) * ceil_div(shape.n, block_n)
 
@@ -181,11 +206,11 @@ def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator
 
 
 def fused_candidates(shape: Shape, native: bool) -> list[FusedConfig]:
-    """Settings for the tuner to try: the default, and then the most promising first."""
+    """Settings for the tuner to try: those measured on hardware, the default, then the rest."""
     base = default_fused_config(shape, native)
     distinct: dict[object, FusedConfig] = {}
-    for changes in _fused_variations(shape, base, native):
-        config = replace(base, **changes)
+    variations = (replace(base, **changes) for changes in _fused_variations(shape, base, native))
+    for config in (*(measured_gfx950_configs(shape) if native else ()), *variations):
         split, trips, unroll = fused_k_schedule(shape.k, config)
         stages = config.num_stages if trips > 1 else 1
         # Settings that differ only in what the shape makes no use of give the same launches.
