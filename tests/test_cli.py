@@ -1,5 +1,5 @@
 import json
-from statistics import geometric_mean
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from mxfp4_mm.problem import Plan, Problem, Settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.base import Strategy
 from mxfp4_mm.strategies.registry import STRATEGIES, plan_strategy
+from mxfp4_mm.timing import Timing
 
 SMALL = "--shape", "3x32x256", "--shape", "40, 48, 256"
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
@@ -60,15 +61,18 @@ def test_check_fails_when_the_format_itself_is_broken(cli, monkeypatch, name, sp
     assert cli("check", *SMALL)[0] == 1
 
 
-def test_bench_figures_agree_and_plot(cli, tmp_path):
+def test_bench_figures_agree_and_plot(cli, tmp_path, monkeypatch):
+    def timed(call, device, runs):
+        ours = {3: 2, 40: 8}[len(call())]
+        return Timing(*[ours if isinstance(call, partial) else 4] * 4)
+
+    monkeypatch.setattr("mxfp4_mm.cli.bench.time_call", timed)
     code, out, _ = cli("bench", *SMALL, "--runs", 3, "--json", "--plot", tmp_path / "t.png")
     report = json.loads(out)
-    first, _ = results = report["results"]
+    first, _ = report["results"]
     assert code == 0 and first["baseline_passed"]
-    assert first["speedup"] == pytest.approx(first["baseline_us"] / first["mean_us"])
-    assert first["gb_per_s"] == pytest.approx((1536 + 4096 + 256 + 192) / first["mean_us"] / 1e3)
-    mean = geometric_mean(r["speedup"] for r in results)
-    assert report["geometric_means"]["auto"]["speedup"] == pytest.approx(mean)
+    assert (first["speedup"], first["gb_per_s"]) == (2, pytest.approx(3.04))  # 6,080 bytes in 2 µs
+    assert report["geometric_means"]["auto"]["speedup"] == pytest.approx(1)
     assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
     assert "geomean" in cli("bench", *SMALL, "--runs", 2)[1]
 

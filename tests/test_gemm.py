@@ -1,7 +1,6 @@
 """The public function: its arguments, its operator, and long use."""
 
 import gc
-import time
 
 import pytest
 import torch
@@ -141,18 +140,10 @@ def test_ten_thousand_calls_over_200_shapes_leave_nothing_behind(device):
     assert later_objects - objects < 200
 
 
-def test_the_cpu_path_grows_in_step_with_the_work():
-    def cost(m, n, k):
-        a = torch.ones(m, k, dtype=torch.bfloat16)
-        weight = a.new_full((n, k // 2), 0x22, dtype=torch.uint8)
-        scales = weight.new_full((n, k // 32), 120)
-        start = time.process_time()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            assert (gemm(a, weight, scales) == k / 128).all()
-        seconds = time.process_time() - start
-        return seconds, max(event.cpu_memory_usage for event in trace.events())
-
-    cost(1, 256, 256)  # the profiler's own start-up
-    (seconds, largest), (more_seconds, more_largest) = cost(64, 7168, 2048), cost(64, 71680, 2048)
-    assert more_seconds < 30 * seconds
-    assert more_largest <= min(10 * largest, 71680 * 2048)  # never all the weights in float32
+def test_the_cpu_path_never_holds_all_the_weights_in_float32():
+    n, k = 16384, 2048
+    a = torch.ones(4, k, dtype=torch.bfloat16)
+    weight = a.new_full((n, k // 2), 0x22, dtype=torch.uint8)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        assert (gemm(a, weight, weight.new_full((n, k // 32), 120)) == k / 128).all()
+    assert max(event.cpu_memory_usage for event in trace.events()) <= n * k

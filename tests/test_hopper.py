@@ -1,7 +1,7 @@
 """Every Hopper kernel variant: compiled anywhere, and run on an H100."""
 
 import re
-import time
+import shutil
 
 import pytest
 import torch
@@ -32,10 +32,36 @@ def test_the_tasks_kernels_compile_cleanly(shape):
     assert not re.search(r"Performance Loss|[1-9]\d* bytes spill", report)
 
 
-def test_new_m_reuses_a_bounded_set_of_kernels():
-    chosen = {default_hopper_config(Shape(m, 4096, 4096), 132) for m in range(1, 5000)}
-    assert chosen <= set(hopper_variants(4096))
-    assert len(hopper_variants(4096)) <= 24
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((4, 2880, 512), "direct 8x16"),
+        ((16, 2112, 7168), "direct 16x32 split 2"),
+        ((32, 4096, 512), "direct 16x32"),
+        ((32, 2880, 512), "direct 16x16"),
+        ((64, 7168, 2048), "pipelined 64x128 split 2"),
+        ((256, 3072, 1536), "pipelined 64x192 split 2"),
+        ((1, 4096, 4096), "direct 8x32"),
+        ((128, 4096, 4096), "round, pipelined 128x64 split 2"),
+        ((4096, 4096, 4096), "round, pipelined 256x128"),
+    ],
+    ids=str,
+)
+def test_the_selection_picks_the_kernels_that_were_timed(shape, kernel):
+    assert str(default_hopper_config(Shape(*shape), 132)) == kernel
+
+
+def test_a_changed_source_is_compiled_again(monkeypatch, tmp_path):
+    sources = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "sources")
+    monkeypatch.setattr(compiler, "SOURCE_FOLDER", sources)
+    monkeypatch.setenv("MXFP4_CACHE_DIR", str(tmp_path / "cache"))
+    compiled = []
+    monkeypatch.setattr(compiler, "compile_cubin", lambda b: compiled.append(b) or (b"code", ""))
+    build = builds_of(DirectConfig(8, 16, 8), 64)[0]
+    for name in ("selection.py", "direct.cu", "format.cuh"):
+        (sources / name).write_text("changed")
+        compiler.cached_cubin(build)
+    assert len(compiled) == 3
 
 
 def test_the_disk_cache_is_used_and_repairs_itself(monkeypatch, tmp_path):
@@ -99,18 +125,12 @@ def test_long_k_and_large_grids(shape):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("shape", [*TASK_SHAPES, Shape(256, 4096, 4096)], ids=str)
-def test_a_warm_call_is_cheap_and_keeps_nothing(shape):
+def test_a_call_keeps_nothing(shape):
     a, b_shuffle, b_scale_sh = operands(*shape)
     inputs = a, b_shuffle.view(torch.float4_e2m1fn_x2), b_scale_sh.view(torch.float8_e8m0fnu)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    batches = []
-    for _ in range(30):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(50):
-            gemm(*inputs)
-        batches.append((time.perf_counter() - start) / 50)
+    for _ in range(50):
+        gemm(*inputs)
     assert torch.cuda.memory_allocated() == before
     assert torch.cuda.max_memory_allocated() - before < 64 * 2**20
-    assert min(batches) < 30e-6

@@ -69,6 +69,16 @@ def test_the_state_dict_is_the_standard_layout_and_survives_safetensors(tmp_path
     assert torch.equal(fresh(x), model(x))
 
 
+def test_loading_fills_the_layers_own_tensors():
+    """A captured graph holds their addresses."""
+    linear, x = make(70, 10)
+    saved, layer = MXFP4Linear.from_linear(linear), MXFP4Linear(70, 10)
+    before = list(layer.buffers())
+    layer.load_state_dict(saved.state_dict())
+    assert all(old is new for old, new in zip(before, layer.buffers(), strict=True))
+    assert torch.equal(layer(x), saved(x))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -4,13 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxfp4_mm.errors import InputError
+from mxfp4_mm.format import dequantize
 from mxfp4_mm.layouts import (
     pack_weight,
     shuffle_scales,
     shuffle_weight,
+    unpack_weight,
     unshuffle_scales,
     unshuffle_weight,
 )
+from mxfp4_mm.oracle import exact_weights
 
 
 def random_bytes(rows, cols):
@@ -35,25 +38,16 @@ def test_pack_weight_gives_the_tasks_inputs(golden):
         assert torch.equal(b_scale_sh.masked_fill(case["B_scale_pad"], 255), case["B_scale_sh"])
 
 
-@given(groups=st.integers(1, 5), steps=st.integers(1, 9))
-def test_weight_bytes_land_at_the_documented_offset(groups, steps):
-    k = 64 * steps
-    packed = random_bytes(16 * groups, k // 2)
-    n, j = torch.arange(16 * groups)[:, None], torch.arange(k // 2)
-    offset = (n // 16) * 8 * k + (j // 16) * 256 + (n % 16) * 16 + j % 16
-    assert torch.equal(shuffle_weight(packed).flatten()[offset], packed)
-    assert torch.equal(unshuffle_weight(shuffle_weight(packed)), packed)
-
-
-@given(rows=st.integers(1, 300), cols=st.integers(1, 20))
-def test_scales_land_at_the_documented_offset(rows, cols):
-    scales = random_bytes(rows, cols)
-    shuffled = shuffle_scales(scales, fill=255)
-    r, c, p = torch.arange(rows)[:, None], torch.arange(cols), shuffled.shape[1]
-    tile = (r // 32) * 32 * p + (c // 8) * 256
-    offset = tile + (c % 4) * 64 + (r % 16) * 4 + (c // 4 % 2) * 2 + r // 16 % 2
-    assert torch.equal(shuffled.flatten()[offset], scales)
-    assert torch.equal(unshuffle_scales(shuffled, rows, cols), scales)
+@given(groups=st.integers(1, 20), steps=st.integers(1, 9))
+def test_the_reference_and_the_inverses_find_every_value_where_it_was_put(groups, steps):
+    packed, scales = (
+        random_bytes(16 * groups, 32 * steps),
+        random_bytes(16 * groups, 2 * steps) // 2,
+    )
+    weight = shuffle_weight(packed), shuffle_scales(scales, fill=255)
+    values = exact_weights(*weight, range(len(packed)))
+    assert torch.equal(values, dequantize(packed, scales, torch.float64))
+    assert all(map(torch.equal, unpack_weight(*weight), (packed, scales)))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from conftest import ROOT
 
 from mxfp4_mm import InputError
+from mxfp4_mm.compare import compare
 from mxfp4_mm.devices import target_of
 from mxfp4_mm.environment import current_settings
 from mxfp4_mm.machine import default_device
@@ -25,7 +26,7 @@ def selected(users_environment):
     settings = current_settings()
     problem = Problem(TASK_SHAPES[0], target_of(default_device()), settings)
     if reason := STRATEGIES[settings.strategy].refusal(problem):
-        pytest.skip(f"{settings.strategy} cannot run here: {reason}")
+        pytest.fail(f"{settings.strategy} cannot run here: {reason}")
 
 
 @pytest.mark.parametrize(("shape", "seed"), TASK_SEEDS.items(), ids=map(str, TASK_SEEDS))
@@ -69,6 +70,14 @@ def test_the_checker_fails_what_is_wrong(spoil, message):
     passed, said = check_implementation(data, spoil(ref_kernel(data)))
     assert not passed
     assert message in said
+
+
+@pytest.mark.parametrize(
+    ("expected", "inside", "outside"), [(0, 0.0097, 0.0103), (100, 101, 101.5), (-2, -2.02, -2.04)]
+)
+def test_the_tolerance_is_one_percent_plus_one_hundredth(expected, inside, outside):
+    wanted, close, far = torch.tensor([[expected], [inside], [outside]]).bfloat16()
+    assert compare(close, wanted).passed and not compare(far, wanted).passed
 
 
 def test_custom_kernel_names_bad_data():

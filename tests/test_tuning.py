@@ -7,7 +7,7 @@ from helpers import operands
 
 from mxfp4_mm import InputError, UnsupportedError, gemm
 from mxfp4_mm.backends.torch_backend import torch_gemm
-from mxfp4_mm.devices import target_of
+from mxfp4_mm.devices import Target, target_of
 from mxfp4_mm.dispatch import plan_for
 from mxfp4_mm.environment import current_settings, tuning_table_path
 from mxfp4_mm.kernels.fused_config import FusedConfig
@@ -16,6 +16,7 @@ from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem, Settings, TuningKey
 from mxfp4_mm.search import Space, search
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.strategies.registry import plan_strategy
 from mxfp4_mm.tuning import Tuned, read_tuning_table, update_tuning_table
 
 # As version 1 wrote it. Every later release must open this text.
@@ -64,6 +65,18 @@ def test_a_damaged_table_is_named_before_anything_runs(old, new, message):
     tuning_table_path().write_text(VERSION_1.replace(old, new))
     with pytest.raises(InputError, match=f"tuning table .*tuning.json: {message}"):
         gemm(*operands(*SHAPE, device="cpu"))
+
+
+def test_fused_plans_with_the_tables_entry():
+    pytest.importorskip("triton")
+    tuning_table_path().parent.mkdir(parents=True)
+    tuning_table_path().write_text(VERSION_1)
+
+    def kernel(units):
+        target = Target(torch.device("cuda", 0), "", "gfx950", units)
+        return plan_strategy("fused", Problem(SHAPE, target, current_settings())).kernel
+
+    assert (kernel(256), kernel(128)) == ("8x64x512", "4x64x256")
 
 
 def test_the_search_takes_the_fastest_right_candidate():
