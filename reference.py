@@ -1,8 +1,8 @@
 """The task's inputs and its check, under the names that its eval.py imports."""
 
-from mxfp4_mm.compare import ATOL, RTOL
-from mxfp4_mm.inputs import make_inputs
-from mxfp4_mm.task_reference import reference_gemm
+from mxfp4_mm.harness.compare import ATOL, RTOL
+from mxfp4_mm.harness.inputs import make_inputs
+from mxfp4_mm.harness.task_reference import reference_gemm
 from task import input_t, output_t
 from utils import make_match_reference
 

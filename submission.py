@@ -12,8 +12,8 @@ if find_spec("mxfp4_mm") is None:
 if "torch" not in sys.modules:  # HIP reads this when it starts, which it cannot have done yet
     os.environ.setdefault("HIP_FORCE_DEV_KERNARG", "1")
 
-from mxfp4_mm.dispatch import run_task
-from mxfp4_mm.environment import current_settings
+from mxfp4_mm.runtime.dispatch import run_task
+from mxfp4_mm.runtime.variables import current_settings
 from task import input_t, output_t
 
 

@@ -4,7 +4,7 @@ from typing import TypeAlias, TypedDict
 
 import torch
 
-from mxfp4_mm.inputs import TaskInput
+from mxfp4_mm.harness.inputs import TaskInput
 
 input_t: TypeAlias = TaskInput  # (A, B, B_q, B_shuffle, B_scale_sh)
 output_t: TypeAlias = torch.Tensor  # bf16 [M, N]

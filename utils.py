@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mxfp4_mm.compare import compare
-from mxfp4_mm.timing import evict_caches
+from mxfp4_mm.harness.compare import compare
+from mxfp4_mm.harness.timing import evict_caches
 
 
 def set_seed(seed: int = 42) -> None:

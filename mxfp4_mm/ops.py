@@ -6,11 +6,11 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxfp4_mm.backends.graphs import capture_permission
-from mxfp4_mm.dispatch import run_gemm
-from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.format import byte_view, require_tensor
-from mxfp4_mm.operands import check_operands
+from mxfp4_mm.runtime.dispatch import run_gemm
+from mxfp4_mm.runtime.operands import check_operands
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.strategies.registry import strategy_named
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxfp4_mm.devices import Target
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.target import Target
 from mxfp4_mm.tiles import Tile, TileRow
 
 # (a, b_shuffle, b_scale_sh) -> a new bf16 [M, N]. The inputs are contiguous and 16-byte aligned,

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from mxfp4_mm.backends.choice import BACKENDS
-from mxfp4_mm.kernels.fused_config import default_fused_config
+from mxfp4_mm.backends.triton.config import default_fused_config
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
 
@@ -35,14 +35,14 @@ def plan_fused(problem: Problem, config: Any = None) -> Plan:
     backend = fused_backend(problem)
     config = config or settings.tuned.get(problem.tuning_key(backend))
     if backend == "hopper":
-        from mxfp4_mm.kernels.hopper.launch import plan_hopper
-        from mxfp4_mm.kernels.hopper.selection import default_hopper_config
+        from mxfp4_mm.backends.hopper.launch import plan_hopper
+        from mxfp4_mm.backends.hopper.selection import default_hopper_config
 
         config = config or default_hopper_config(shape, target.compute_units)
         run = plan_hopper(shape, config, target.device)
         return Plan("fused", backend, str(config), run, reads_addresses=True)
 
-    from mxfp4_mm.kernels.triton_launch import plan_triton_fused
+    from mxfp4_mm.backends.triton.launch import plan_triton_fused
 
     native = target.kind == "gfx950"
     config = config or default_fused_config(shape, native)

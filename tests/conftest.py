@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from mxfp4_mm.environment import VARIABLES, forget_settings
+from mxfp4_mm.runtime.variables import VARIABLES, forget_settings
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("MXFP4_GOLDEN_DIR", ROOT.parent / "shared" / "golden"))

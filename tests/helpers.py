@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from mxfp4_mm.compare import compare
-from mxfp4_mm.inputs import make_inputs
-from mxfp4_mm.machine import default_device
-from mxfp4_mm.oracle import exact_gemm
+from mxfp4_mm.harness.compare import compare
+from mxfp4_mm.harness.inputs import make_inputs
+from mxfp4_mm.harness.oracle import exact_gemm
+from mxfp4_mm.runtime.machine import default_device
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CPU_STRATEGIES = ["default", "asm", "csv", "auto"]

@@ -4,11 +4,11 @@ import runpy
 
 import pytest
 import torch
-from conftest import ROOT
-from helpers import assert_right
 
 from mxfp4_mm import MXFP4Linear, pack_weight
-from mxfp4_mm.machine import default_device
+from mxfp4_mm.runtime.machine import default_device
+from tests.conftest import ROOT
+from tests.helpers import assert_right
 
 transformers = pytest.importorskip("transformers", reason="needs the example extra")
 

@@ -2,13 +2,13 @@ import copy
 
 import pytest
 import torch
-from helpers import DEVICES
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import pad
 
 from mxfp4_mm import InputError, MXFP4Linear, UnsupportedError, dequantize, quantize
-from mxfp4_mm.compare import compare
+from mxfp4_mm.harness.compare import compare
+from tests.helpers import DEVICES
 
 
 def rounded(x):

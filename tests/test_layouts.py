@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import dequantize
+from mxfp4_mm.harness.oracle import exact_weights
 from mxfp4_mm.layouts import (
     pack_weight,
     shuffle_scales,
@@ -13,7 +14,6 @@ from mxfp4_mm.layouts import (
     unshuffle_scales,
     unshuffle_weight,
 )
-from mxfp4_mm.oracle import exact_weights
 
 
 def random_bytes(rows, cols):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_right, operands
 
 import mxfp4_mm
 from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.strategies.registry import STRATEGIES
+from tests.helpers import assert_right, operands
 
 RELEASED = Path(__file__).parent / "released"
 NAMES = {

@@ -7,18 +7,18 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT
 
 from mxfp4_mm import InputError
-from mxfp4_mm.compare import compare
-from mxfp4_mm.devices import target_of
-from mxfp4_mm.environment import current_settings
-from mxfp4_mm.machine import default_device
+from mxfp4_mm.harness.compare import compare
 from mxfp4_mm.problem import Problem
+from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SEEDS, TASK_SHAPES
 from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.target import target_of
 from reference import check_implementation, generate_input, ref_kernel
 from submission import custom_kernel
+from tests.conftest import ROOT
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""The two-stage backends: each quantizes A, then multiplies FP4 by FP4."""
+"""One folder for each family of kernels, and what the strategies ask of them."""

@@ -54,7 +54,7 @@ class Replay:
             if bundled:
                 capture = torch.cuda.graph(self.graph, capture_error_mode="thread_local")
             else:
-                from mxfp4_mm.capture import recording
+                from mxfp4_mm.backends.capture import recording
 
                 capture = recording(self.graph)  # type: ignore[assignment]
             with capture:
@@ -81,7 +81,7 @@ class GraphCache:
 
     def run(self, problem: Problem, gemm: Gemm, *inputs: torch.Tensor) -> torch.Tensor:
         if not problem.settings.bundled:
-            from mxfp4_mm.capture import caller_is_capturing
+            from mxfp4_mm.backends.capture import caller_is_capturing
 
             if caller_is_capturing():  # graphs do not nest, so the caller's gets the kernels
                 return gemm(*inputs)

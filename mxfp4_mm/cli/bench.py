@@ -8,7 +8,6 @@ from typing import Annotated
 import torch
 import typer
 
-from mxfp4_mm.baselines import yardsticks
 from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_json, print_table
 from mxfp4_mm.cli.plot import require_plot, save_plot
 from mxfp4_mm.cli.runs import (
@@ -21,11 +20,12 @@ from mxfp4_mm.cli.runs import (
     shape_label,
     strategy_label,
 )
-from mxfp4_mm.compare import compare
-from mxfp4_mm.machine import default_device
+from mxfp4_mm.harness.baselines import yardsticks
+from mxfp4_mm.harness.compare import compare
+from mxfp4_mm.harness.timing import time_call
+from mxfp4_mm.harness.trials import Trial
+from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
-from mxfp4_mm.timing import time_call
-from mxfp4_mm.trials import Trial
 
 YARDSTICKS = ("floor", "blas", "baseline")
 

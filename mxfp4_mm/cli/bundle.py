@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from mxfp4_mm.bundle import bundled_settings, make_bundle
+from mxfp4_mm.bundling.bundle import bundled_settings, make_bundle
+from mxfp4_mm.bundling.server_rules import GPU, HEADER, LEADERBOARD, broken_rules, packed_size
 from mxfp4_mm.cli.common import JsonOption, print_json
 from mxfp4_mm.cli.output import say
-from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.files import write_atomically
-from mxfp4_mm.server_rules import GPU, HEADER, LEADERBOARD, broken_rules, packed_size
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.strategies.registry import strategy_named
 
 

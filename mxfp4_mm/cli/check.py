@@ -13,7 +13,7 @@ from mxfp4_mm.cli.runs import (
     shape_label,
     strategy_label,
 )
-from mxfp4_mm.compare import RTOL
+from mxfp4_mm.harness.compare import RTOL
 from mxfp4_mm.shapes import TASK_SHAPES
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mxfp4_mm import inspection
+from mxfp4_mm.backends.triton import inspection
+from mxfp4_mm.backends.triton.config import MI355X_COMPUTE_UNITS, default_fused_config
 from mxfp4_mm.cli.common import (
     JsonOption,
     ShapesOption,
@@ -15,10 +16,9 @@ from mxfp4_mm.cli.common import (
     progress,
 )
 from mxfp4_mm.cli.runs import shape_label
-from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.kernels.fused_config import MI355X_COMPUTE_UNITS, default_fused_config
 from mxfp4_mm.problem import TuningKey
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SHAPES
 
 _COUNTS = {

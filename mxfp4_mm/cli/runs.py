@@ -6,14 +6,14 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from mxfp4_mm.cli.common import progress
-from mxfp4_mm.devices import target_of
-from mxfp4_mm.environment import current_settings
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.machine import default_device
+from mxfp4_mm.harness.trials import Trial, require_memory
 from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.registry import STRATEGIES, plan_strategy, strategy_named
-from mxfp4_mm.trials import Trial, require_memory
+from mxfp4_mm.target import target_of
 
 StrategyOption = Annotated[
     str | None,

@@ -3,14 +3,14 @@
 from mxfp4_mm.backends.choice import two_stage_backend
 from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_json, print_table
 from mxfp4_mm.cli.runs import Report, shape_label
-from mxfp4_mm.devices import target_of
-from mxfp4_mm.environment import current_settings
-from mxfp4_mm.machine import default_device
 from mxfp4_mm.problem import Problem
+from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.strategies.auto import auto_choice
 from mxfp4_mm.strategies.fused import FUSED, fused_backend
 from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.target import target_of
 
 
 def _auto_report(problem: Problem) -> Report:

@@ -15,18 +15,18 @@ from mxfp4_mm.cli.common import (
     progress,
 )
 from mxfp4_mm.cli.runs import Report, shape_label
-from mxfp4_mm.devices import target_of
-from mxfp4_mm.environment import forget_settings, settings_without_files, tuning_table_path
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.machine import default_device
+from mxfp4_mm.harness.search import Outcome, Space, fused_space, search, tile_space
+from mxfp4_mm.harness.trials import require_memory
 from mxfp4_mm.problem import Problem
-from mxfp4_mm.search import Outcome, Space, fused_space, search, tile_space
+from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.tile_csv import read_tile_csv, update_tile_csv
+from mxfp4_mm.runtime.tuning_table import Tuned, read_tuning_table, update_tuning_table
+from mxfp4_mm.runtime.variables import forget_settings, settings_without_files, tuning_table_path
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
 from mxfp4_mm.strategies.fused import fused_backend, fused_refusal
-from mxfp4_mm.tile_csv import read_tile_csv, update_tile_csv
+from mxfp4_mm.target import target_of
 from mxfp4_mm.tiles import TileRow, asm_kernel_name
-from mxfp4_mm.trials import require_memory
-from mxfp4_mm.tuning import Tuned, read_tuning_table, update_tuning_table
 
 
 class FusedTable:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mxfp4_mm.kernels.triton_format import tl_scale_offset
+from mxfp4_mm.backends.triton.format import tl_scale_offset
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 
 

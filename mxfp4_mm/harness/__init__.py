@@ -1,0 +1,1 @@
+"""Checking, timing and tuning, as the task's harness does."""

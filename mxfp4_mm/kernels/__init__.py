@@ -1,1 +1,0 @@
-"""GPU kernels and their launch settings."""

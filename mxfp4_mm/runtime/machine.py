@@ -1,0 +1,51 @@
+"""The device that the commands and the task's entry points run on."""
+
+import re
+import warnings
+from pathlib import Path
+
+import torch
+
+from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.runtime.variables import cpu_is_deliberate
+
+_AMD_DRIVER = Path("/dev/kfd")
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+def _amd_architectures() -> set[str]:
+    """What AMD's kernel driver lists, such as gfx950. It writes that one as 90500."""
+    found = set()
+    for path in _AMD_NODES.glob("*/properties"):
+        try:
+            match = re.search(r"^gfx_target_version ([1-9]\d*)$", path.read_text(), re.MULTILINE)
+        except PermissionError:  # a GPU that this container was not given
+            continue
+        if match:
+            number = int(match[1])
+            found.add(f"gfx{number // 10000}{number // 100 % 100:x}{number % 100:x}")
+    return found
+
+
+def _report_unused_amd_gpu() -> None:
+    architectures = _amd_architectures()
+    gpu = f"an AMD GPU ({', '.join(sorted(architectures))})" if architectures else "an AMD GPU"
+    cause = (
+        "ROCm cannot open it; check the permissions of /dev/kfd and /dev/dri"
+        if torch.version.hip
+        else f"torch {torch.__version__} is not a ROCm build; install one from pytorch.org"
+    )
+    message = f"this machine has {gpu}, but {cause}. MXFP4_BACKEND=torch asks for the CPU"
+    if architectures and not architectures & {"gfx950", "gfx942"}:
+        warnings.warn(message, stacklevel=1)  # a laptop's graphics, which could not run it anyway
+    else:
+        raise UnsupportedError(message)
+
+
+def default_device() -> torch.device:
+    """The current GPU, or the CPU if there is none."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if _AMD_DRIVER.exists() and not cpu_is_deliberate():
+        _report_unused_amd_gpu()
+    return torch.device("cpu")

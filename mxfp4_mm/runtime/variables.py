@@ -1,0 +1,88 @@
+"""Settings from the MXFP4_* variables and the files that they name."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+
+from mxfp4_mm.backends.choice import BACKENDS
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.problem import Settings
+from mxfp4_mm.runtime.tile_csv import CsvRows
+from mxfp4_mm.runtime.tuning_table import read_tuning_table
+from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.tiles import ASM_TILES
+
+VARIABLES = (
+    "MXFP4_STRATEGY",
+    "MXFP4_BACKEND",
+    "MXFP4_ASM_MAX_M",
+    "MXFP4_ASM_TILE",
+    "MXFP4_CONFIG_CSV",
+    "MXFP4_TUNING_TABLE",
+)
+# Six misses in os.environ take 8 µs, a third of a call's host time. The dict behind it takes 0.3.
+_RAW_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_RAW_NAMES = tuple(map(os.environ.encodekey, VARIABLES))
+
+
+def current_settings() -> Settings:
+    """The variables are read on every call; the files, when a variable changes."""
+    return _settings_for(*map(_RAW_ENVIRONMENT.get, _RAW_NAMES))
+
+
+def forget_settings() -> None:
+    """Make the next call read the files again."""
+    _settings_for.cache_clear()
+
+
+def _variable(name: str) -> str:
+    """Empty is the same as unset."""
+    return os.environ.get(name, "").strip()
+
+
+def _choice(name: str, choices: list[str]) -> str | None:
+    text = _variable(name)
+    if text and text.lower() not in choices:
+        raise InputError(f"{name}: expected one of {', '.join(choices)}, got {text!r}")
+    return text.lower() or None
+
+
+def cpu_is_deliberate() -> bool:
+    """Whether the user asked for plain torch, or hid every GPU."""
+    masks = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("HIP", "ROCR", "CUDA"))
+    return _variable("MXFP4_BACKEND").lower() == "torch" or any(m in ("", "-1") for m in masks)
+
+
+def tuning_table_path() -> Path:
+    named = _variable("MXFP4_TUNING_TABLE")
+    return Path(named or platformdirs.user_config_path("mxfp4-mm") / "tuning.json").expanduser()
+
+
+def settings_without_files() -> Settings:
+    """For the tuner, which may be about to create those files."""
+    max_m = _variable("MXFP4_ASM_MAX_M")
+    if max_m and not (max_m.isdecimal() and len(max_m) < 20):
+        raise InputError(f"MXFP4_ASM_MAX_M: expected a whole number, got {max_m!r}")
+    tiles = {f"{m}x{n}": (m, n) for m, n in ASM_TILES}
+    tile = _choice("MXFP4_ASM_TILE", [*tiles])
+    return Settings(
+        strategy=_choice("MXFP4_STRATEGY", [*STRATEGIES]) or Settings.strategy,
+        backend=_choice("MXFP4_BACKEND", [*BACKENDS, "hopper"]),
+        asm_max_m=int(max_m or Settings.asm_max_m),
+        asm_tile=tiles[tile] if tile else Settings.asm_tile,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _settings_for(*values: object) -> Settings:
+    """`values` are those of `VARIABLES`, and serve only as the cache's key."""
+    csv, table = _variable("MXFP4_CONFIG_CSV"), tuning_table_path()
+    tuned = read_tuning_table(table) if _variable("MXFP4_TUNING_TABLE") or table.exists() else {}
+    return replace(
+        settings_without_files(),
+        tile_rows=CsvRows(Path(csv).expanduser().absolute()) if csv else (),
+        tuned={key: entry.config for key, entry in tuned.items()},
+    )

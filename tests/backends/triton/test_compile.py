@@ -1,0 +1,166 @@
+"""What the compiler makes of the kernels, for GPUs that need not be present."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
+from mxfp4_mm.backends.triton.inspection import (
+    GFX950,
+    assembly_instructions,
+    compile_launch,
+    inspect_shape,
+    summarize,
+)
+from mxfp4_mm.backends.triton.launch import describe_fused
+from mxfp4_mm.backends.triton.two_stage import describe_tiled_gemm, nearest_triton_tile
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.shapes import TASK_SHAPES, Shape
+
+leaderboard_triton = pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."), reason="counts hold for the leaderboard's Triton 3.6"
+)
+
+# The leaderboard's rank 8: its settings, its launches, and its instructions under Triton 3.6.0,
+# which vary a little with how it is specialised. These are the lowest counts seen.
+RANK_8 = {
+    Shape(4, 2880, 512): (FusedConfig(4, 128, 256, 4, 2, 1), 1, 403),
+    Shape(16, 2112, 7168): (FusedConfig(16, 128, 512, 4, 2, 3, split_k=14), 2, 510),
+    Shape(32, 4096, 512): (FusedConfig(16, 32, 256, 4, 3, 3), 1, 483),
+    Shape(32, 2880, 512): (FusedConfig(8, 128, 256, 4, 2, 2), 1, 418),
+    Shape(64, 7168, 2048): (FusedConfig(16, 128, 512, 4, 2, 2), 1, 899),
+    Shape(256, 3072, 1536): (FusedConfig(16, 256, 512, 8, 2, 2), 1, 680),
+}
+
+
+def inspect_default(shape):
+    return inspect_shape(shape, default_fused_config(shape, native=True))
+
+
+@pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
+def test_task_shapes_use_the_hardware_and_do_not_spill(shape):
+    report = summarize(inspect_default(shape))
+    assert report["scaled_mfma"] > 0
+    assert report["fp4_converts"] > 0
+    assert report["spills"] == 0
+
+
+@leaderboard_triton
+@pytest.mark.parametrize("shape", RANK_8, ids=str)
+def test_no_more_instructions_or_launches_than_rank_8(shape):
+    config, launches, instructions = RANK_8[shape]
+    for inspection in (inspect_default(shape), inspect_shape(shape, config)):
+        report = summarize(inspection)
+        assert report["launches"] <= launches
+        assert report["instructions"] <= instructions
+
+
+@leaderboard_triton
+@pytest.mark.parametrize("shape", RANK_8, ids=str)
+def test_loads_are_wide_and_early_and_only_a_passes_through_lds(shape):
+    inspection = inspect_default(shape)
+    kernel, config = inspection.kernels[0], inspection.config
+    code = assembly_instructions(kernel.asm["amdgcn"])
+    loads = [at for at, line in enumerate(code) if re.match("(buffer|global)_load", line)]
+    assert {code[at].split()[0] for at in loads} == {"buffer_load_dwordx4", "buffer_load_dword"}
+    assert loads[-1] < next(at for at, line in enumerate(code) if "vmcnt" in line)
+    assert kernel.metadata.shared <= config.block_m * config.block_k // 2
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        FusedConfig(8, 32, fold_k=4, unroll_k=2, chiplet_order=True),
+        FusedConfig(32, 128, quantize_once=True, split_k=2, store_cache_hint=".wt"),
+    ],
+    ids=["fold", "quantize_once"],
+)
+def test_tuner_options_stay_native_on_ragged_shapes(config):
+    report = summarize(inspect_shape(Shape(19, 176, 1856), config))
+    assert report["scaled_mfma"] > 0 and report["fp4_converts"] > 0 and report["spills"] == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "config"),
+    [
+        (Shape(16, 2112, 7168), default_fused_config(Shape(16, 2112, 7168), native=True)),
+        (Shape(1, 16, 64), FusedConfig(quantize_once=True)),
+        (Shape(2**25 - 16, 64, 64), FusedConfig()),  # over 2 GiB, which rules out buffer loads
+    ],
+    ids=["task", "m_is_1", "huge"],
+)
+def test_inspect_compiles_what_a_launch_would(shape, config, monkeypatch):
+    """Take Triton's own path from arguments to a kernel, with a driver that claims a gfx950."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: "pretend",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*GFX950),
+    )
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+    inspection = inspect_shape(shape, config)
+    specs = inspection.plan.inputs | inspection.plan.created
+    buffers = {
+        name: torch.empty(s, dtype=dtype, device="meta") for name, (s, dtype) in specs.items()
+    }
+    for launch, inspected in zip(inspection.plan.launches, inspection.kernels, strict=True):
+        tensors = {parameter: buffers[name] for parameter, name in launch.tensors.items()}
+        launched = launch.kernel.warmup(**tensors, **launch.values, **launch.options, grid=(1,))
+        assert launched.asm["hsaco"] == inspected.asm["hsaco"]
+
+
+def test_a_new_m_needs_no_new_kernel():
+    config = FusedConfig(split_k=2, quantize_once=True)
+    plans = [describe_fused(Shape(m, 4096, 4096), config, native=True) for m in (1, 16, 37)]
+    for launches in zip(*(plan.launches for plan in plans), strict=True):
+        assert "m" in launches[0].kernel.do_not_specialize
+        assert len({repr(launch.values | {"m": 0}) for launch in launches}) == 1
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        describe_fused(shape, default_fused_config(shape, native=False), native=False)
+        for shape in (Shape(64, 7168, 2048), Shape(1000, 176, 832))
+    ]
+    + [describe_tiled_gemm(Shape(256, 3072, 1536), (256, 256), native=False)],
+    ids=["fused", "quantize_once", "largest_tile"],
+)
+def test_software_kernels_fit_smaller_nvidia_gpus(plan):
+    for launch in plan.launches:
+        assert compile_launch(plan, launch, ("cuda", 86, 32)).metadata.shared <= 99 * 1024
+
+
+@pytest.mark.parametrize(
+    ("tile", "nearest"),
+    [
+        ((32, 128), (32, 128)),
+        ((64, 128), (64, 128)),
+        ((96, 640), (64, 128)),
+        ((224, 256), (128, 128)),
+    ],
+)
+def test_aiter_tiles_reach_the_launch(tile, nearest):
+    assert nearest_triton_tile(tile) == nearest
+    (launch,) = describe_tiled_gemm(Shape(16, 2112, 7168), tile, native=False).launches
+    assert (launch.values["BLOCK_M"], launch.values["BLOCK_N"]) == nearest
+
+
+def test_a_tile_that_aiter_cannot_have_is_refused():
+    with pytest.raises(InputError, match="got 0x128"):
+        nearest_triton_tile((0, 128))
+
+
+def test_launches_that_would_overflow_are_refused():
+    shape, config = Shape(32768, 32768, 1024), FusedConfig(64, 128)
+    describe_fused(shape, config, native=True)
+    for bad in (replace(config, split_k=2), FusedConfig(4, 32, num_warps=8)):
+        with pytest.raises(InputError, match="larger tiles or a smaller split_k"):
+            describe_fused(shape, bad, native=True)

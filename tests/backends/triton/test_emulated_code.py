@@ -1,0 +1,133 @@
+"""The machine code for AMD GPUs is still the code that was emulated.
+
+The digests cover what a call launches on such a GPU: instructions, registers, grids and arguments.
+"""
+
+import hashlib
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mxfp4_mm import target as devices
+from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.layouts import shuffled_scale_shape
+from mxfp4_mm.problem import Problem, Settings, TuningKey
+from mxfp4_mm.shapes import TASK_SHAPES, Shape
+from mxfp4_mm.strategies.registry import plan_strategy
+from mxfp4_mm.target import Target
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    triton.__version__ != "3.6.0", reason="the code was emulated as Triton 3.6.0 compiles it"
+)
+
+RAGGED = Shape(19, 176, 1856)
+OPTIONS = {
+    "loop": FusedConfig(split_k=2, store_cache_hint=".wt"),
+    "fold": FusedConfig(8, 32, fold_k=4, unroll_k=2, chiplet_order=True),
+    "once": FusedConfig(32, 128, quantize_once=True),
+}
+# (architecture, strategy, shape, tuned option)
+CASES = [
+    *(("gfx950", "fused", shape, None) for shape in TASK_SHAPES),
+    *(("gfx950", "fused", RAGGED, option) for option in (None, *OPTIONS)),
+    ("gfx950", "asm", RAGGED, None),
+    ("gfx950", "default", Shape(300, 1008, 256), None),
+]
+EMULATED = {
+    "gfx950 fused 8x2112x7168": "2ac921a9a721eed4",
+    "gfx950 fused 16x3072x1536": "516cde2b928a481b",
+    "gfx950 fused 64x3072x1536": "5278eee7635a156b",
+    "gfx950 fused 256x2880x512": "ea85d8665047a505",
+    "gfx950 fused 4x2880x512": "6cd02a9ec8d9f81c",
+    "gfx950 fused 16x2112x7168": "6e8a6bdf81b7ab15",
+    "gfx950 fused 32x4096x512": "eac5ef10b4c165de",
+    "gfx950 fused 32x2880x512": "495ccc0a89e7c209",
+    "gfx950 fused 64x7168x2048": "399a0f2175701b0a",
+    "gfx950 fused 256x3072x1536": "0e680faeced74968",
+    "gfx950 fused 19x176x1856": "17cc2bef3da12081",
+    "gfx950 fused 19x176x1856 loop": "d663817d2c0ff16b",
+    "gfx950 fused 19x176x1856 fold": "f9a3cbff75a43657",
+    "gfx950 fused 19x176x1856 once": "d2bf412e6d2d466e",
+    "gfx950 asm 19x176x1856": "d2bf412e6d2d466e",
+    "gfx950 default 300x1008x256": "e8f33a2fae029256",
+    "gfx950 launch for aiter": "6816627c110bc1e9",
+}
+
+
+def name_of(case):
+    return " ".join(str(part) for part in case if part)
+
+
+def plan_of(target, strategy, shape, option):
+    key = TuningKey(target.arch, target.compute_units, "triton", shape)
+    settings = Settings(backend="triton", tuned={key: OPTIONS[option]} if option else {})
+    return plan_strategy(strategy, Problem(shape, target, settings))
+
+
+def digest_of_launches(monkeypatch, arch, call):
+    """Take Triton's own path from arguments to a kernel, with a driver that claims `arch`."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"pretend {arch}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget("hip", arch, 64),
+    )
+    facts, real = [], triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = real(function, *arguments, grid=grid, warmup=True, **options)
+        code = r"^\s+((?:[sv]|ds|buffer|global|flat|scratch)_|\.amdhsa_(?!kernel ))([^;\n]*)"
+        lines = re.findall(code, kernel.asm["amdgcn"], re.MULTILINE)
+        facts.append((["".join(line).strip() for line in lines], grid, kernel.metadata.shared))
+
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    call()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def assert_emulated(name, digest):
+    assert digest == EMULATED.get(name), (
+        f"The machine code of {name!r} has changed, and its digest is now {digest}. No test on a "
+        "CPU can tell whether it is right. Emulate it again, or run it on the GPU, as "
+        "docs/gfx950.md describes, and only then update EMULATED."
+    )
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_the_code_is_what_was_emulated(monkeypatch, case):
+    arch, strategy, (m, n, k), option = case
+    target = Target(torch.device("meta"), "", arch, 256)
+    monkeypatch.setattr(devices, "probe_device", lambda device: target)
+    devices.target_of.cache_clear()
+    a = torch.empty((m, k), dtype=torch.bfloat16, device="meta")
+    weight = [a.new_empty(s, dtype=torch.uint8) for s in ((n, k // 2), shuffled_scale_shape(n, k))]
+    plan = plan_of(target, strategy, Shape(m, n, k), option)
+    digest = digest_of_launches(monkeypatch, arch, lambda: plan.run(a, *weight))
+    devices.target_of.cache_clear()
+    assert_emulated(name_of(case), digest)
+
+
+def test_the_launch_for_aiter_is_what_was_emulated(monkeypatch):
+    """With our rounding in the place of aiter's, which is not installed here."""
+    from tests.backends.triton.test_kernels import quantize_as_for_aiter
+
+    a = torch.empty((33, 512), dtype=torch.bfloat16, device="meta")
+    digest = digest_of_launches(monkeypatch, "gfx950", lambda: quantize_as_for_aiter(a))
+    assert_emulated("gfx950 launch for aiter", digest)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_the_pinned_code_is_exact(case):
+    """The run that a new digest needs."""
+    from mxfp4_mm.harness.oracle import exact_gemm
+    from tests.helpers import operands
+
+    inputs = operands(*case[2])
+    target = devices.target_of(inputs[0].device)
+    if target.arch != case[0]:
+        pytest.skip(f"needs a {case[0]}")
+    assert torch.equal(plan_of(target, *case[1:]).run(*inputs), exact_gemm(*inputs))
