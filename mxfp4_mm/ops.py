@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.format import byte_view, require_tensor
+from mxfp4_mm.internals import in_dispatch_mode
 from mxfp4_mm.runtime.dispatch import run_gemm
 from mxfp4_mm.runtime.operands import check_operands
 from mxfp4_mm.runtime.variables import current_settings
@@ -67,7 +67,7 @@ def _is_observed(a: torch.Tensor) -> bool:
         or type(a) is not torch.Tensor
         or (a.requires_grad and torch.is_grad_enabled())
         or a.is_meta
-        or is_in_torch_dispatch_mode()
+        or in_dispatch_mode()
         or torch.jit.is_tracing()
     )
 

@@ -1,7 +1,7 @@
 """What a strategy is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,33 +15,60 @@ from mxfp4_mm.tiles import Tile, TileRow
 Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
+class Operation(NamedTuple):
+    """What is to be computed. The defaults are the task's."""
+
+    activations: str = "mxfp4"  # the format that A is rounded to
+    bias: bool = False
+    groups: int = 1  # weights in a stack, each for its own rows of A
+    layout: str = "shuffled"  # of the weight
+
+
+TASK_OPERATION = Operation()
+
+
 class TuningKey(NamedTuple):
     arch: str
     compute_units: int
     backend: str
     shape: Shape
+    operation: Operation = TASK_OPERATION
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """Everything that the user can choose. The package reads it from the environment."""
+    """Everything that the user can choose."""
 
     strategy: str = "auto"
     backend: str | None = None
     asm_max_m: int = 32
     asm_tile: Tile = (32, 128)
     tile_rows: Sequence[TileRow] = ()
-    tuned: Mapping[TuningKey, Any] = field(default_factory=dict)
-    bundled: bool = False  # in a one-file submission, which has only what an MI355X needs
+    tuned: Mapping[TuningKey, Any] = field(default_factory=dict)  # a kernel's configuration
+    cache_dir: str | None = None  # for compiled kernels; None is the user's cache folder
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
+    """It unpacks as `shape, target, settings`."""
+
     shape: Shape
     target: Target
     settings: Settings
+    operation: Operation = TASK_OPERATION
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.shape, self.target, self.settings))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def _replace(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
 
     def tuning_key(self, backend: str) -> TuningKey:
-        return TuningKey(self.target.arch, self.target.compute_units, backend, self.shape)
+        target = self.target
+        return TuningKey(target.arch, target.compute_units, backend, self.shape, self.operation)
 
 
 class Plan(NamedTuple):
@@ -51,4 +78,3 @@ class Plan(NamedTuple):
     backend: str
     kernel: str  # for reports
     run: Gemm
-    reads_addresses: bool = False  # and nothing else, so inputs need no detaching or uint8 views

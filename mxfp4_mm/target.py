@@ -1,9 +1,30 @@
-"""What kind of device a tensor is on."""
+"""The device that a problem runs on, and what it can do."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Kernels ask for these, and not for a GPU's name."""
+
+    kind: str  # the family, for reports and for strategies
+    vendor: str | None = None  # None where none of our kernels runs
+    wave_size: int = 32
+    shared_bytes: int = 0  # the most that one workgroup can have
+    scaled_matrix: bool = False  # multiplies MXFP4 blocks in one instruction
+    fp4_conversion: bool = False  # rounds bf16 to FP4 in one instruction
+    warpgroup_matrix: bool = False  # has wgmma, and the copy engine that feeds it
+
+
+ARCHITECTURES = {
+    "cpu": Capabilities("cpu"),
+    "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True),
+    "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True),
+    "sm_80": Capabilities("nvidia", "nvidia", 32, 99 << 10),  # and every later one not listed
+}
 
 
 @dataclass(frozen=True)
@@ -14,14 +35,18 @@ class Target:
     compute_units: int
 
     @property
-    def kind(self) -> str:
-        """One of "cpu", "gfx950", "hopper", "nvidia" (any other from Ampere on), "unsupported"."""
-        if self.arch in ("cpu", "gfx950"):
-            return self.arch
-        if self.arch == "sm_90":
-            return "hopper"
+    def capabilities(self) -> Capabilities:
         is_recent_nvidia = self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
-        return "nvidia" if is_recent_nvidia else "unsupported"
+        unlisted = ARCHITECTURES["sm_80"] if is_recent_nvidia else Capabilities("unsupported")
+        return ARCHITECTURES.get(self.arch, unlisted)
+
+    @property
+    def kind(self) -> str:
+        return self.capabilities.kind
+
+
+# The task's GPU, for planning and compiling on machines that lack it.
+MI355X = Target(torch.device("cuda", 0), "AMD Instinct MI355X", "gfx950", 256)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.problem import TASK_OPERATION, Operation, Plan, Problem
 
 
 @dataclass(frozen=True)
@@ -12,3 +12,4 @@ class Strategy:
     summary: str
     refusal: Callable[[Problem], str | None]  # why it cannot run a problem, or None if it can
     plan: Callable[[Problem], Plan]  # called only for problems that it can run
+    operations: tuple[Operation, ...] = (TASK_OPERATION,)  # it is handed no others

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from mxfp4_mm.backends.capture import unless_capturing
 from mxfp4_mm.backends.choice import two_stage_refusal
 from mxfp4_mm.backends.graphs import GRAPHS
 from mxfp4_mm.problem import Plan, Problem
@@ -17,7 +18,8 @@ def graph_refusal(problem: Problem) -> str | None:
 
 def plan_graph(problem: Problem) -> Plan:
     inner = plan_default(problem)
-    return inner._replace(strategy="graph", run=partial(GRAPHS.run, problem, inner.run))
+    replay = partial(GRAPHS.run, problem, inner.run)
+    return inner._replace(strategy="graph", run=unless_capturing(replay, inner.run))
 
 
 GRAPH = Strategy("graph", "default, replayed as a graph", graph_refusal, plan_graph)

@@ -53,7 +53,7 @@ def golden():
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
     """No test sees the user's variables or tuning table unless it asks for them."""
-    for name in VARIABLES:
+    for name in set(VARIABLES) - {"MXFP4_CACHE_DIR"}:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     forget_settings()

@@ -87,6 +87,17 @@ def test_compiles_as_one_graph(device):
         assert_right(out, *inputs)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-4, 300])
+def test_autocast_and_a_lazy_negation_change_nothing(device, dtype, size):
+    a, *weight = operands(4, 64, 512, device=device)
+    a *= size
+    with torch.autocast(device, dtype):
+        result = gemm(torch._neg_view(a), *weight)
+    assert torch.equal(result, -gemm(a, *weight))
+
+
 def test_a_gradient_is_refused_when_it_is_asked_for():
     result = gemm(A.clone().requires_grad_(), B, S)
     assert_right(result.detach(), A, B, S)

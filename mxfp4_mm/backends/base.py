@@ -1,13 +1,48 @@
-"""What the two-stage strategies ask of a backend."""
+"""The two things that a family of kernels can offer: a `Kernel`, and a two-stage `Backend`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import Any
 
-from mxfp4_mm.problem import Gemm, Problem
+from mxfp4_mm.problem import TASK_OPERATION, Gemm, Operation, Problem
+from mxfp4_mm.target import MI355X, Target
 from mxfp4_mm.tiles import Tile, TileRow, find_tile_row, tile_of_kernel
 
 
+def is_installed(package: str, part: str | None = None) -> bool:
+    """Whether `package` can be imported and has the module `part`, without importing it."""
+    spec = find_spec(package)
+    if spec is None or part is None:
+        return spec is not None
+    folders = spec.submodule_search_locations
+    return bool(folders) and PathFinder.find_spec(part, folders) is not None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of our kernels, which quantize A themselves. `kernels.py` lists them."""
+
+    name: str  # as tuning tables store it
+    backend: str
+    config_type: type  # a frozen dataclass, whose fields tuning tables store
+    serves: Callable[[Target], bool]  # whether it is written for this GPU
+    refusal: Callable[[Problem], str | None]
+    default: Callable[[Problem], Any]  # None where another kernel of its backend is better
+    build: Callable[[Problem, Any], tuple[str, Gemm]]  # a name for reports, and the call
+    operations: tuple[Operation, ...] = (TASK_OPERATION,)
+    # For the tuner: configurations to try, the best first, and how to compile one without a run.
+    candidates: Callable[[Problem], Sequence[Any]] | None = None
+    precompile: Callable[[Problem, Any], None] | None = None
+
+
 class Backend(ABC):
+    """Two stages: quantize A, then multiply FP4 by FP4 in tiles. `choice.py` lists them."""
+
+    has_tiles = True
+
     @abstractmethod
     def refusal(self, problem: Problem) -> str | None:
         """Why this backend cannot run `problem`, or None if it can."""
@@ -23,6 +58,6 @@ class Backend(ABC):
         """
         shape, target, settings = problem
         own = [row for row in settings.tile_rows if row.is_for(target.arch, target.compute_units)]
-        rows = own or [row for row in settings.tile_rows if row.is_for("gfx950", 256)]
+        rows = own or [r for r in settings.tile_rows if r.is_for(MI355X.arch, MI355X.compute_units)]
         row = find_tile_row(rows, shape) or find_tile_row(gaps, shape)
         return self.plan(problem, tile_of_kernel(row.kernel) if row else None)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.problem import Gemm
 
 _NON_BLOCKING = 1
 
@@ -35,5 +36,6 @@ def recording(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
             graph.capture_end()
 
 
-def caller_is_capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
+def unless_capturing(replay: Gemm, launch: Gemm) -> Gemm:
+    """Graphs do not nest, so inside a caller's own capture, that graph gets the kernels."""
+    return lambda *inputs: (launch if torch.cuda.is_current_stream_capturing() else replay)(*inputs)

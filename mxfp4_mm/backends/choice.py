@@ -16,9 +16,9 @@ BACKENDS: dict[str, Backend] = {
 def two_stage_backend(problem: Problem) -> str:
     if problem.settings.backend:
         return problem.settings.backend
-    if problem.target.device.type != "cuda" and problem.target.kind in ("cpu", "unsupported"):
+    if problem.target.device.type != "cuda" and problem.target.capabilities.vendor is None:
         return "torch"
-    return "aiter" if problem.target.kind == "gfx950" and aiter_is_installed() else "triton"
+    return "aiter" if problem.target.arch == "gfx950" and aiter_is_installed() else "triton"
 
 
 def two_stage_refusal(problem: Problem) -> str | None:

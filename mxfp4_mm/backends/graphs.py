@@ -15,6 +15,7 @@ from contextvars import ContextVar
 
 import torch
 
+from mxfp4_mm.backends.capture import recording
 from mxfp4_mm.problem import Gemm, Problem
 
 # Each graph holds buffers the size of its inputs and output.
@@ -45,19 +46,13 @@ def capture_graphs() -> AbstractContextManager[None]:
 class Replay:
     """One graph and its buffers."""
 
-    def __init__(self, gemm: Gemm, inputs: tuple[torch.Tensor, ...], bundled: bool) -> None:
+    def __init__(self, gemm: Gemm, inputs: tuple[torch.Tensor, ...]) -> None:
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self.inputs = [tensor.clone() for tensor in inputs]
             gemm(*self.inputs)  # compiling and loading kernels cannot be captured
             self.graph = torch.cuda.CUDAGraph()
-            if bundled:
-                capture = torch.cuda.graph(self.graph, capture_error_mode="thread_local")
-            else:
-                from mxfp4_mm.backends.capture import recording
-
-                capture = recording(self.graph)  # type: ignore[assignment]
-            with capture:
+            with recording(self.graph):
                 self.output = gemm(*self.inputs)
         self.finished = torch.cuda.Event()
         self.last_call = 0
@@ -80,15 +75,10 @@ class GraphCache:
         self._warned: set[str] = set()
 
     def run(self, problem: Problem, gemm: Gemm, *inputs: torch.Tensor) -> torch.Tensor:
-        if not problem.settings.bundled:
-            from mxfp4_mm.backends.capture import caller_is_capturing
-
-            if caller_is_capturing():  # graphs do not nest, so the caller's gets the kernels
-                return gemm(*inputs)
         with self._lock:
             call = next(self._calls)
             if problem not in self.replays and self._admit(call):
-                self.replays[problem] = Replay(gemm, inputs, problem.settings.bundled)
+                self.replays[problem] = Replay(gemm, inputs)
             if replay := self.replays.get(problem):
                 self.replays.move_to_end(problem)
                 replay.last_call = call

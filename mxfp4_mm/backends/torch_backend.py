@@ -19,11 +19,14 @@ def torch_gemm(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tenso
     step = max(64, _TORCH_CHUNK_VALUES // a.shape[1])
     for start in range(0, len(packed), step):
         rows = slice(start, start + step)
-        out[:, rows] = rounded @ dequantize(packed[rows], scales[rows]).T
+        with torch.autocast(a.device.type, enabled=False):  # it would multiply in 16 bits
+            out[:, rows] = rounded @ dequantize(packed[rows], scales[rows]).T
     return out
 
 
 class TorchBackend(Backend):
+    has_tiles = False
+
     def refusal(self, problem: Problem) -> str | None:
         if problem.target.device.type not in ("cpu", "cuda"):
             return f"expected tensors on a CPU or a GPU, got {problem.target.device}"

@@ -20,20 +20,20 @@ from mxfp4_mm.cli.runs import (
     shape_label,
     strategy_label,
 )
-from mxfp4_mm.harness.baselines import yardsticks
+from mxfp4_mm.harness.baselines import baselines
 from mxfp4_mm.harness.compare import compare
 from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.harness.trials import Trial
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
 
-YARDSTICKS = ("floor", "blas", "baseline")
+BASELINES = ("floor", "blas", "baseline")
 
 
 def _time_shape(trial: Trial, results: list[Checked], runs: int) -> list[Report]:
     operands = trial.operands[0]
     device = operands[0].device
-    others = yardsticks(*operands)
+    others = baselines(*operands)
     shared: Report = {f"{name}_us": time_call(f, device, runs).mean for name, f in others.items()}
     shared["baseline_passed"] = compare(others["baseline"](), trial.expected[0]).passed
     reports = []
@@ -56,7 +56,7 @@ def _geometric_means(reports: list[Report]) -> dict[str, Report]:
     for name in dict.fromkeys(report["requested"] for report in reports):
         own = [report for report in reports if report["requested"] == name]
         if all(report["verdict"] == "pass" for report in own):
-            keys = ("mean_us", "speedup", *(f"{other}_us" for other in YARDSTICKS))
+            keys = ("mean_us", "speedup", *(f"{other}_us" for other in BASELINES))
             means[name] = {k: geometric_mean(r[k] for r in own) for k in keys if k in own[0]}
     return means
 
@@ -69,7 +69,7 @@ def _print(reports: list[Report], means: dict[str, Report], runs: int) -> None:
         return f"{value:.{2 if value < 100 else 0}f}"
 
     def versus(r: Report) -> list[str]:
-        times = [time(r[key]) if (key := f"{name}_us") in r else "-" for name in YARDSTICKS]
+        times = [time(r[key]) if (key := f"{name}_us") in r else "-" for name in BASELINES]
         return [*times, f"{r['speedup']:.2f}x"]
 
     timed = [report for report in reports if "mean_us" in report]
@@ -90,7 +90,7 @@ def _print(reports: list[Report], means: dict[str, Report], runs: int) -> None:
         for shape in dict.fromkeys(shape_label(r) for r in timed if not r["baseline_passed"])
     ]
     notes.append(f"Measured on {reports[0]['device']}: {unit}, mean ± deviation of {runs} runs.")
-    columns = ("M x N x K", "strategy", "backend", unit, "GB/s", *YARDSTICKS, "speedup")
+    columns = ("M x N x K", "strategy", "backend", unit, "GB/s", *BASELINES, "speedup")
     print_table(columns, rows, "\n".join(notes))
 
 

@@ -1,12 +1,13 @@
 """`mxfp4-mm inspect`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from mxfp4_mm.backends.kernels import default_config
 from mxfp4_mm.backends.triton import inspection
-from mxfp4_mm.backends.triton.config import MI355X_COMPUTE_UNITS, default_fused_config
 from mxfp4_mm.cli.common import (
     JsonOption,
     ShapesOption,
@@ -17,9 +18,10 @@ from mxfp4_mm.cli.common import (
 )
 from mxfp4_mm.cli.runs import shape_label
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.problem import TuningKey
+from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SHAPES
+from mxfp4_mm.target import MI355X
 
 _COUNTS = {
     "launches": "launches",
@@ -42,11 +44,12 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Compile the fused kernel for MI355X, with no GPU, and report what the compiler made."""
-    table = current_settings().tuned
+    settings = replace(current_settings(), backend=None)
     reports: list[dict[str, Any]] = []
     for shape in progress(parse_shapes(shapes, TASK_SHAPES), "Compiling"):
-        tuned = table.get(TuningKey("gfx950", MI355X_COMPUTE_UNITS, "triton", shape))
-        compiled = inspection.inspect_shape(shape, tuned or default_fused_config(shape, True))
+        problem = Problem(shape, MI355X, settings)
+        tuned = settings.tuned.get(problem.tuning_key("triton"))
+        compiled = inspection.inspect_shape(shape, tuned or default_config(problem))
         reports.append(inspection.summarize(compiled) | {"tuned": tuned is not None})
         if emit is not None:
             try:

@@ -1,6 +1,7 @@
 """`mxfp4-mm strategies`."""
 
 from mxfp4_mm.backends.choice import two_stage_backend
+from mxfp4_mm.backends.kernels import fused_backend
 from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_json, print_table
 from mxfp4_mm.cli.runs import Report, shape_label
 from mxfp4_mm.problem import Problem
@@ -8,7 +9,7 @@ from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.strategies.auto import auto_choice
-from mxfp4_mm.strategies.fused import FUSED, fused_backend
+from mxfp4_mm.strategies.fused import FUSED
 from mxfp4_mm.strategies.registry import STRATEGIES
 from mxfp4_mm.target import target_of
 

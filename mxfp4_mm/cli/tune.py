@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from mxfp4_mm.backends.choice import two_stage_backend, two_stage_refusal
+from mxfp4_mm.backends.kernels import fused_backend
 from mxfp4_mm.cli.common import (
     JsonOption,
     ShapesOption,
@@ -24,7 +25,7 @@ from mxfp4_mm.runtime.tile_csv import read_tile_csv, update_tile_csv
 from mxfp4_mm.runtime.tuning_table import Tuned, read_tuning_table, update_tuning_table
 from mxfp4_mm.runtime.variables import forget_settings, settings_without_files, tuning_table_path
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
-from mxfp4_mm.strategies.fused import fused_backend, fused_refusal
+from mxfp4_mm.strategies.fused import fused_refusal
 from mxfp4_mm.target import target_of
 from mxfp4_mm.tiles import TileRow, asm_kernel_name
 

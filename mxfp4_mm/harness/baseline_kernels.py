@@ -8,7 +8,7 @@ from mxfp4_mm.layouts import ceil_div
 
 
 @triton.jit
-def _round_kernel(
+def _quantize_kernel(
     source: tl.tensor, target: tl.tensor, size: tl.tensor, ROWS: tl.constexpr
 ) -> None:
     index = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * 32 + tl.arange(0, 32)
@@ -21,10 +21,10 @@ def _round_kernel(
     tl.store(target + index, ((x + offset) - offset).to(tl.bfloat16), mask=index < size)
 
 
-def round_to_mxfp4(a: torch.Tensor) -> torch.Tensor:
+def quantize_to_bf16(a: torch.Tensor) -> torch.Tensor:
     """MXFP4 values held in bf16. Exact for block maxima from 2^-124 to 2^100."""
     out = torch.empty_like(a)
-    _round_kernel[(ceil_div(a.numel(), 1024),)](a, out, a.numel(), ROWS=32)
+    _quantize_kernel[(ceil_div(a.numel(), 1024),)](a, out, a.numel(), ROWS=32)
     return out
 
 

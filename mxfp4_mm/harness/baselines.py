@@ -10,7 +10,7 @@ from mxfp4_mm.format import dequantize, quantize
 from mxfp4_mm.layouts import unpack_weight
 
 
-def yardsticks(
+def baselines(
     a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor
 ) -> dict[str, Callable[[], torch.Tensor]]:
     """Calls to time, by name. All but the floor use weights that were dequantized beforehand.
@@ -28,11 +28,11 @@ def yardsticks(
         }
     if find_spec("triton") is None:
         raise UnsupportedError("the GPU baseline needs Triton, which is not installed")
-    from mxfp4_mm.harness.baseline_kernels import move_bytes, round_to_mxfp4
+    from mxfp4_mm.harness.baseline_kernels import move_bytes, quantize_to_bf16
 
     weights = dequantize(*packed, torch.bfloat16).T
     return {
-        "baseline": lambda: round_to_mxfp4(a) @ weights,
+        "baseline": lambda: quantize_to_bf16(a) @ weights,
         "blas": lambda: a @ weights,
         "floor": lambda: move_bytes(a, b_shuffle, b_scale_sh),
     }

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend
-from mxfp4_mm.backends.hopper.selection import hopper_candidates
-from mxfp4_mm.backends.triton.config import fused_candidates
+from mxfp4_mm.backends.kernels import kernels_for
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.harness.trials import Trial
 from mxfp4_mm.layouts import round_up
 from mxfp4_mm.problem import Gemm, Problem
-from mxfp4_mm.strategies.fused import fused_backend, plan_fused
+from mxfp4_mm.strategies.fused import plan_fused
 from mxfp4_mm.tiles import ASM_TILES
 
 _FINALISTS = 3
@@ -34,11 +34,8 @@ class Outcome(NamedTuple):
 
 
 def fused_space(problem: Problem) -> Space:
-    shape, target, _ = problem
-    if fused_backend(problem) == "hopper":
-        candidates: list[Any] = hopper_candidates(shape, target.compute_units)
-    else:
-        candidates = fused_candidates(shape, target.kind == "gfx950")
+    lists = [kernel.candidates(problem) for kernel in kernels_for(problem) if kernel.candidates]
+    candidates = [config for rank in zip_longest(*lists) for config in rank if config]
     return Space(candidates, lambda config: plan_fused(problem, config).run)
 
 

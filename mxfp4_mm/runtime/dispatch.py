@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.format import byte_view
 from mxfp4_mm.problem import Plan, Problem, Settings
-from mxfp4_mm.runtime.operands import check_operands, dense_and_aligned
+from mxfp4_mm.runtime.operands import check_operands, kernel_ready
 from mxfp4_mm.shapes import Shape, require_shape
 from mxfp4_mm.strategies.registry import plan_strategy
 from mxfp4_mm.target import target_of
@@ -41,11 +40,7 @@ def run_gemm(
         with torch.cuda.device(device):
             return run_gemm(a, b_shuffle, b_scale_sh, strategy, settings)
     plan = plan_for(strategy, (m, n, k), device, settings)
-    if not plan.reads_addresses:
-        a, b_shuffle, b_scale_sh = a.detach(), byte_view(b_shuffle), byte_view(b_scale_sh)
-    return plan.run(
-        dense_and_aligned(a), dense_and_aligned(b_shuffle), dense_and_aligned(b_scale_sh)
-    )
+    return plan.run(kernel_ready(a), kernel_ready(b_shuffle), kernel_ready(b_scale_sh))
 
 
 def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:

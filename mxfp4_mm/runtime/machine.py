@@ -8,6 +8,7 @@ import torch
 
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.runtime.variables import cpu_is_deliberate
+from mxfp4_mm.target import ARCHITECTURES
 
 _AMD_DRIVER = Path("/dev/kfd")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -36,7 +37,7 @@ def _report_unused_amd_gpu() -> None:
         else f"torch {torch.__version__} is not a ROCm build; install one from pytorch.org"
     )
     message = f"this machine has {gpu}, but {cause}. MXFP4_BACKEND=torch asks for the CPU"
-    if architectures and not architectures & {"gfx950", "gfx942"}:
+    if architectures and not architectures & ARCHITECTURES.keys():
         warnings.warn(message, stacklevel=1)  # a laptop's graphics, which could not run it anyway
     else:
         raise UnsupportedError(message)

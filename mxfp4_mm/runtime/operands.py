@@ -31,9 +31,12 @@ def check_operands(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.T
         raise InputError(f"{name}: expected device {a.device}, like a, got {stray.device}")
 
 
-def dense_and_aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, or a copy if kernels cannot read it in 16-byte words."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+def kernel_ready(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as plans take it. It is copied unless its memory can be read in 16-byte words."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.itemsize == 1:
+        tensor = byte_view(tensor)
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
         return tensor
-    source = byte_view(tensor) if tensor.itemsize == 1 else tensor  # torch cannot gather FP4
-    return source.clone(memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=torch.contiguous_format)  # which applies a lazy negation

@@ -1,12 +1,12 @@
-"""The tuning table: the best settings found for `fused`, by GPU, backend and shape."""
+"""The tuning table: the best configuration found for `fused`, by GPU, backend and shape."""
 
 import json
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
-from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.backends.kernels import KERNELS, kernel_of
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.files import read_text, write_atomically
 from mxfp4_mm.problem import TuningKey
@@ -15,12 +15,6 @@ from mxfp4_mm.shapes import Shape, require_shape
 FORMAT = "mxfp4-mm tuning table"
 VERSION = 1
 
-# Each kernel's name in the table, with its backend and the class of its settings.
-_KERNELS: dict[str, tuple[str, type]] = {
-    "triton": ("triton", FusedConfig),
-    "hopper-direct": ("hopper", DirectConfig),
-    "hopper-pipelined": ("hopper", PipelinedConfig),
-}
 _FIELDS: dict[str, tuple[type, ...]] = {
     "arch": (str,),
     "compute_units": (int,),
@@ -38,25 +32,29 @@ class Tuned(NamedTuple):
     microseconds: float
 
 
-def _parse_entry(entry: object) -> tuple[TuningKey, Tuned]:
+def _parse_entry(entry: object) -> tuple[TuningKey, Tuned] | None:
+    """None for a kernel that this release does not have."""
     if not isinstance(entry, dict):
         raise InputError(f"expected an object, got {entry!r}")
+    kernel = next((kernel for kernel in KERNELS if kernel.name == entry.get("kernel")), None)
+    if kernel is None and isinstance(entry.get("kernel"), str):
+        return None
     for name, types in _FIELDS.items():
         if type(entry.get(name)) not in types:
             raise InputError(f"{name}: expected {types[0].__name__}, got {entry.get(name)!r}")
-    if entry["kernel"] not in _KERNELS:
-        raise InputError(f"kernel: expected one of {', '.join(_KERNELS)}, got {entry['kernel']!r}")
-    backend, config_class = _KERNELS[entry["kernel"]]
+    assert kernel is not None
     shape = require_shape(Shape(entry["m"], entry["n"], entry["k"]))
     try:
-        config = config_class(**entry["config"])
+        config = kernel.config_type(**entry["config"])
     except TypeError as error:  # a field too many or too few
         raise InputError(f"config: {error}") from error
-    key = TuningKey(entry["arch"], entry["compute_units"], backend, shape)
+    key = TuningKey(entry["arch"], entry["compute_units"], kernel.backend, shape)
     return key, Tuned(config, entry["microseconds"])
 
 
-def read_tuning_table(path: Path) -> dict[TuningKey, Tuned]:
+def _read_entries(path: Path) -> list[tuple[Any, tuple[TuningKey, Tuned] | None]]:
+    """Each entry as it is stored, and as it is understood."""
+
     def damaged(cause: object) -> InputError:
         return InputError(f"tuning table {path}: {cause}. Mend it, or remove it and tune again")
 
@@ -73,30 +71,34 @@ def read_tuning_table(path: Path) -> dict[TuningKey, Tuned]:
         )
     if not isinstance(table.get("entries"), list):
         raise damaged('expected a list of "entries"')
-    entries = {}
+    entries = []
     for number, entry in enumerate(table["entries"], start=1):
         try:
-            key, tuned = _parse_entry(entry)
+            entries.append((entry, _parse_entry(entry)))
         except InputError as error:
             raise damaged(f"entry {number}: {error}") from error
-        entries[key] = tuned
     return entries
 
 
+def read_tuning_table(path: Path) -> dict[TuningKey, Tuned]:
+    entries = _read_entries(path)
+    if unknown := {stored["kernel"] for stored, parsed in entries if parsed is None}:
+        message = f"tuning table {path}: skipped entries for unknown kernels {sorted(unknown)}"
+        warnings.warn(message, stacklevel=2)
+    return dict(parsed for _, parsed in entries if parsed)
+
+
 def update_tuning_table(path: Path, key: TuningKey, tuned: Tuned) -> None:
-    """Add or replace one entry, keeping the others."""
-    entries = (read_tuning_table(path) if path.exists() else {}) | {key: tuned}
-    names = {config_class: name for name, (_, config_class) in _KERNELS.items()}
-    stored = [
-        {
-            "arch": key.arch,
-            "compute_units": key.compute_units,
-            **key.shape._asdict(),
-            "kernel": names[type(tuned.config)],
-            "config": asdict(tuned.config),
-            "microseconds": round(tuned.microseconds, 3),
-        }
-        for key, tuned in sorted(entries.items())
-    ]
-    table = {"format": FORMAT, "version": VERSION, "entries": stored}
+    """Add or replace one entry, keeping the others as they are."""
+    entries = _read_entries(path) if path.exists() else []
+    kept = [stored for stored, parsed in entries if not parsed or parsed[0] != key]
+    new = {
+        "arch": key.arch,
+        "compute_units": key.compute_units,
+        **key.shape._asdict(),
+        "kernel": kernel_of(tuned.config).name,
+        "config": asdict(tuned.config),
+        "microseconds": round(tuned.microseconds, 3),
+    }
+    table = {"format": FORMAT, "version": VERSION, "entries": [*kept, new]}
     write_atomically(path, (json.dumps(table, indent=1) + "\n").encode())

@@ -8,7 +8,9 @@ from pathlib import Path
 import platformdirs
 
 from mxfp4_mm.backends.choice import BACKENDS
+from mxfp4_mm.backends.kernels import KERNELS
 from mxfp4_mm.errors import InputError
+from mxfp4_mm.internals import variables_reader
 from mxfp4_mm.problem import Settings
 from mxfp4_mm.runtime.tile_csv import CsvRows
 from mxfp4_mm.runtime.tuning_table import read_tuning_table
@@ -22,15 +24,14 @@ VARIABLES = (
     "MXFP4_ASM_TILE",
     "MXFP4_CONFIG_CSV",
     "MXFP4_TUNING_TABLE",
+    "MXFP4_CACHE_DIR",
 )
-# Six misses in os.environ take 8 µs, a third of a call's host time. The dict behind it takes 0.3.
-_RAW_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
-_RAW_NAMES = tuple(map(os.environ.encodekey, VARIABLES))
+_read_variables = variables_reader(VARIABLES)
 
 
 def current_settings() -> Settings:
     """The variables are read on every call; the files, when a variable changes."""
-    return _settings_for(*map(_RAW_ENVIRONMENT.get, _RAW_NAMES))
+    return _settings_for(_read_variables())
 
 
 def forget_settings() -> None:
@@ -68,16 +69,19 @@ def settings_without_files() -> Settings:
         raise InputError(f"MXFP4_ASM_MAX_M: expected a whole number, got {max_m!r}")
     tiles = {f"{m}x{n}": (m, n) for m, n in ASM_TILES}
     tile = _choice("MXFP4_ASM_TILE", [*tiles])
+    backends = dict.fromkeys([*BACKENDS, *(kernel.backend for kernel in KERNELS)])
+    cache = _variable("MXFP4_CACHE_DIR")
     return Settings(
         strategy=_choice("MXFP4_STRATEGY", [*STRATEGIES]) or Settings.strategy,
-        backend=_choice("MXFP4_BACKEND", [*BACKENDS, "hopper"]),
+        backend=_choice("MXFP4_BACKEND", [*backends]),
         asm_max_m=int(max_m or Settings.asm_max_m),
         asm_tile=tiles[tile] if tile else Settings.asm_tile,
+        cache_dir=os.path.abspath(os.path.expanduser(cache)) if cache else None,
     )
 
 
 @functools.lru_cache(maxsize=16)
-def _settings_for(*values: object) -> Settings:
+def _settings_for(values: object) -> Settings:
     """`values` are those of `VARIABLES`, and serve only as the cache's key."""
     csv, table = _variable("MXFP4_CONFIG_CSV"), tuning_table_path()
     tuned = read_tuning_table(table) if _variable("MXFP4_TUNING_TABLE") or table.exists() else {}

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shlex
 import subprocess
@@ -7,10 +8,8 @@ import sys
 import pytest
 import torch
 
-from mxfp4_mm import InputError
 from mxfp4_mm.backends.hopper.config import DirectConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
-from mxfp4_mm.bundling import flatten
 from mxfp4_mm.bundling.bundle import bundled_settings, make_bundle
 from mxfp4_mm.bundling.server_rules import HEADER, broken_rules
 from mxfp4_mm.problem import Settings, TuningKey
@@ -70,9 +69,12 @@ def test_tables_and_settings_are_baked_in(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("MXFP4_STRATEGY", "CSV")
     assert cli("bundle", "-o", tmp_path / "b.py")[0] == 0
     baked = runpy.run_path(str(tmp_path / "b.py"))["SETTINGS"]
-    assert (baked.strategy, baked.asm_max_m) == ("csv", 7)
+    assert (baked.strategy, baked.asm_max_m, baked.tuned) == ("csv", 7, {})
     assert baked.tile_rows == ((shape, kernel, 256, None),)
+    assert cli("bundle", "--strategy", "auto", "-o", tmp_path / "b.py")[0] == 0
+    baked = runpy.run_path(str(tmp_path / "b.py"))["SETTINGS"]
     assert {key: vars(value) for key, value in baked.tuned.items()} == {odd: vars(config)}
+    assert baked.tile_rows == ()
 
 
 def test_only_an_earlier_bundle_is_replaced_unasked(cli, tmp_path):
@@ -114,18 +116,40 @@ def test_each_rule_can_be_broken(fault):
     assert any(fault in line for line in broken_rules(BROKEN[fault]))
 
 
+def bundle_source(strategy, **settings):
+    return make_bundle(bundled_settings(Settings(strategy, **settings)))
+
+
 @pytest.mark.parametrize(
-    ("a", "b", "message"),
+    ("strategy", "backend", "present", "absent"),
     [
-        ("from mxfp4_mm.b import y\nx = 1", "x = y = 2", "both define x"),
-        ("from mxfp4_mm.b import y\nimport csv", "csv = y = 2", "both define csv"),
-        ("from mxfp4_mm.b import y", "from mxfp4_mm.a import y", "import cycle"),
-        ("from mxfp4_mm.b import y as z", "y = 1", "line 1: expected `from"),
-        ("import mxfp4_mm.b", "", "line 1: expected `from"),
-        ("from mxfp4_mm.gone import y", "", "imports mxfp4_mm.gone at the top"),
+        ("fused", None, "mxfp4_gemm_kernel", "DEFAULT GRAPH AUTO AiterBackend fused_candidates"),
+        ("default", None, "quantize_for_aiter_kernel torch_gemm", "FUSED ASM plan_from_table"),
+        ("asm", "aiter", "quantize_for_aiter_kernel", "mxfp4_gemm_kernel torch_gemm DEFAULT"),
+        ("csv", None, "SHIPPED_ROWS plan_from_table", "GRAPHS read_tile_csv"),
+        ("graph", None, "GRAPHS plan_default", "CSV FUSED ctypes"),
+        ("auto", None, "FUSED DEFAULT", "ASM CSV GRAPHS HOPPER_KERNELS"),
     ],
 )
-def test_modules_that_cannot_be_flattened_are_refused(monkeypatch, a, b, message):
-    monkeypatch.setattr(flatten, "_module_source", {"mxfp4_mm.a": a, "mxfp4_mm.b": b}.get)
-    with pytest.raises(InputError, match=message):
-        flatten.flatten(["mxfp4_mm.a"], ("mxfp4_mm.gone",), "triton")
+def test_a_bundle_holds_what_its_settings_reach(strategy, backend, present, absent):
+    source = bundle_source(strategy, backend=backend)
+    words = set(re.findall(r"\w+", source))
+    assert set(present.split()) <= words and not set(absent.split()) & words
+    pytest.importorskip("ruff", reason="needs the dev extra")
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("strategy", ["fused", "auto"])
+def test_a_bundle_launches_the_code_that_was_emulated(monkeypatch, tmp_path, strategy):
+    emulated = pytest.importorskip("tests.backends.triton.test_emulated_code")
+    if sys.modules["triton"].__version__ != "3.6.0":
+        pytest.skip("the code was emulated as Triton 3.6.0 compiles it")
+    (tmp_path / "b.py").write_text(bundle_source(strategy))
+    names = runpy.run_path(str(tmp_path / "b.py"))
+    problem = names["Problem"](names["Shape"](16, 2112, 7168), names["MI355X"], names["SETTINGS"])
+    run = names["plan_strategy"](strategy, problem).run
+    inputs = emulated.meta_operands(*problem.shape)
+    digest = emulated.digest_of_launches(monkeypatch, "gfx950", lambda: run(*inputs))
+    emulated.assert_emulated("gfx950 fused 16x2112x7168", digest)

@@ -140,7 +140,7 @@ def test_a_shape_too_large_for_memory_is_refused(cli, monkeypatch):
 )
 def test_gpus_that_cannot_run_say_why(monkeypatch, arch, backend, absent, message):
     if absent:
-        monkeypatch.setattr(f"mxfp4_mm.backends.{absent}.find_spec", lambda name: None)
+        monkeypatch.setattr("mxfp4_mm.backends.base.find_spec", lambda name: None)
     target = Target(torch.device("cuda", 0), "", arch, 100)
     with pytest.raises(UnsupportedError, match=message):
         problem = Problem(Shape(4, 32, 256), target, Settings(backend=backend))

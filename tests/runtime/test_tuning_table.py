@@ -57,7 +57,7 @@ def test_version_1_opens_and_survives_an_update(tmp_path):
         ('"m": 64', '"m": "64"', "entry 3: m: expected int, got '64'"),
         ('"block_m": 8', '"block_m": 9', "entry 1: block_m: expected one of"),
         ('"warps": 8', '"wraps": 8', "entry 2: config: .*wraps"),
-        ("hopper-direct", "other", "entry 2: kernel: expected one of"),
+        ('"hopper-direct"', "7", "entry 2: kernel: expected str, got 7"),
     ],
 )
 def test_a_damaged_table_is_named_before_anything_runs(old, new, message):
@@ -65,6 +65,21 @@ def test_a_damaged_table_is_named_before_anything_runs(old, new, message):
     tuning_table_path().write_text(VERSION_1.replace(old, new))
     with pytest.raises(InputError, match=f"tuning table .*tuning.json: {message}"):
         gemm(*operands(*SHAPE, device="cpu"))
+
+
+def test_an_entry_for_an_unknown_kernel_is_skipped_and_kept(tmp_path):
+    path = tmp_path / "tuning.json"
+    path.write_text(VERSION_1.replace("hopper-direct", "blackwell"))
+    update_tuning_table(path, TuningKey("sm_80", 108, "triton", SHAPE), Tuned(FusedConfig(), 4.0))
+    with pytest.warns(UserWarning, match="unknown kernels .'blackwell'"):
+        assert len(read_tuning_table(path)) == 3
+    assert json.loads(path.read_text())["entries"][1]["kernel"] == "blackwell"
+
+
+def test_the_cache_folder_may_start_with_a_tilde(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MXFP4_CACHE_DIR", "~/kernels")
+    assert current_settings().cache_dir == str(tmp_path / "kernels")
 
 
 def test_fused_plans_with_the_tables_entry():

@@ -1,15 +1,13 @@
 """Two launches: quantize A as aiter does, then one of aiter's GEMM kernels."""
 
 from collections.abc import Callable, Sequence
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 
 import torch
 
 from mxfp4_mm.backends.aiter.faults import output_rows, shape_fault, tile_fault
 from mxfp4_mm.backends.aiter.gpus import bind_aiter_to, second_gpu_fault
 from mxfp4_mm.backends.aiter.table import aiter_correction, aiter_own_row, confirm_injected_row
-from mxfp4_mm.backends.base import Backend
+from mxfp4_mm.backends.base import Backend, is_installed
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.problem import Gemm, Problem
 from mxfp4_mm.tiles import ASM_KERNELS, ASM_TILES, Tile, TileRow, asm_kernel_name, find_tile_row
@@ -17,9 +15,7 @@ from mxfp4_mm.tiles import ASM_KERNELS, ASM_TILES, Tile, TileRow, asm_kernel_nam
 
 def aiter_is_installed() -> bool:
     """Whether `aiter` is AMD's library. PyPI has an unrelated one of that name."""
-    spec = find_spec("aiter")
-    folders = spec.submodule_search_locations if spec else None
-    return bool(folders) and PathFinder.find_spec("ops", folders) is not None
+    return is_installed("aiter", "ops")
 
 
 def aiter_multiply(problem: Problem, tile: Tile | None) -> Callable[..., torch.Tensor]:
@@ -46,7 +42,7 @@ def aiter_multiply(problem: Problem, tile: Tile | None) -> Callable[..., torch.T
 
 class AiterBackend(Backend):
     def refusal(self, problem: Problem) -> str | None:
-        if problem.target.kind != "gfx950":
+        if problem.target.arch != "gfx950":
             return f"the aiter backend needs a gfx950 GPU, got {problem.target.arch}"
         if not aiter_is_installed():
             return "AMD's aiter is not installed; see https://github.com/ROCm/aiter"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,13 +50,13 @@ def compile_cubin(build: Build) -> tuple[bytes, str]:
     return cubin, report
 
 
-def cached_cubin(build: Build) -> bytes:
+def cached_cubin(build: Build, cache_dir: str | None = None) -> bytes:
     """`compile_cubin`, through a disk cache whose entries carry their own checksum."""
     sources = [path.read_bytes() for path in sorted(SOURCE_FOLDER.glob("*.cu*"))]
     key = hashlib.sha256(repr((build, checked(nvrtc.nvrtcVersion()), sources)).encode())
-    folder = os.environ.get("MXFP4_CACHE_DIR") or platformdirs.user_cache_dir("mxfp4-mm")
+    folder = cache_dir or platformdirs.user_cache_dir("mxfp4-mm")
     path = Path(folder) / f"{build.name}-{key.hexdigest()[:32]}.bin"
-    if path.exists():
+    if os.access(path, os.R_OK):
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
@@ -63,7 +64,6 @@ def cached_cubin(build: Build) -> bytes:
     try:
         write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
-        raise UnsupportedError(
-            f"cannot cache kernels in {folder} ({error.strerror}); set MXFP4_CACHE_DIR"
-        ) from error
+        message = f"cannot cache kernels in {folder} ({error.strerror}); set MXFP4_CACHE_DIR"
+        warnings.warn(message, stacklevel=1)
     return cubin

@@ -1,4 +1,4 @@
-"""Launch settings of the Hopper kernels. Tuning tables store their fields by name."""
+"""Configurations of the Hopper kernels. Tuning tables store their fields by name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ def _require_room(config: "HopperConfig") -> None:
 
 @dataclass(frozen=True)
 class DirectConfig:
-    """Settings of `direct.cu`."""
+    """A configuration of `direct.cu`."""
 
     tile_m: int
     tile_n: int
@@ -57,15 +57,15 @@ class DirectConfig:
 
 @dataclass(frozen=True)
 class PipelinedConfig:
-    """Settings of `pipelined.cu`."""
+    """A configuration of `pipelined.cu`."""
 
     tile_m: int
     tile_n: int
     split: int  # blocks of a cluster that share K
-    teams: int  # sets of multiplying warps that share K within a block
-    round_warps: int  # 0 rounds A in a launch of its own
-    step: int  # K in each slot of the ring
-    slots: int
+    teams: int  # sets of consumer warps that share K within a block
+    round_warps: int  # 0 quantizes A in a launch of its own
+    step: int  # K in each stage of the ring
+    slots: int  # stages in the ring
 
     def __post_init__(self) -> None:
         _require_fields(
@@ -81,7 +81,7 @@ class PipelinedConfig:
         if self.tile_m < 8 * self.teams * self.split:
             raise InputError(f"tile_m: expected at least 8 x teams x split, got {self.tile_m}")
         _require_room(self)
-        # A wait on a barrier must not skip a round, so a slot always has the same warps.
+        # A wait on a barrier must not skip a round, so a stage always has the same warps.
         pieces = self.tile_m * self.step // 1024
         crews = max(1, self.round_warps // pieces)
         if self.slots % self.teams or self.slots % crews:
@@ -104,12 +104,12 @@ class PipelinedConfig:
 
     @property
     def shared_bytes(self) -> int:
-        slot = (self.tile_m * 2 + self.tile_n // 2) * self.step + self.tile_n * 8 + 24
+        stage = (self.tile_m * 2 + self.tile_n // 2) * self.step + self.tile_n * 8 + 24
         partials = (self.teams * self.split - 1) * self.tile_m * self.tile_n * 4 // self.split
-        return self.slots * slot + partials + self.teams * self.tile_n // 2
+        return self.slots * stage + partials + self.teams * self.tile_n // 2
 
     def refills(self, k: int) -> bool:
-        """Whether slots are used more than once, which takes a warp of its own."""
+        """Whether stages are used more than once, which takes a warp of its own."""
         return ceil_div(k, self.step * self.split) > self.slots
 
     def threads(self, k: int) -> int:

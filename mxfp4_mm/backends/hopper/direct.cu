@@ -4,7 +4,7 @@
 // Weights are the 16-row operand and A the 8-column one, so a small M wastes little. In a step of
 // 64 along K, lane (g, t) holds values 16 t .. 16 t + 15 of row g of A and of weight rows g, g + 8.
 //
-// Compile-time settings: K, and the fields of DirectConfig in config.py.
+// Compile-time constants: K, and the fields of DirectConfig in config.py.
 #include "async.cuh"
 
 constexpr u32 M_TILES = TILE_M / 8, N_TILES = TILE_N / 16, STEPS = K / 64;
@@ -70,7 +70,7 @@ DEVICE void multiply(const Step& step, float (&acc)[N_TILES][M_TILES][4]) {
   }
 }
 
-// A usually arrives first, so it is rounded before anything waits for the weights.
+// A usually arrives first, so it is quantized before anything waits for the weights.
 DEVICE void accumulate(Step& step, float (&acc)[N_TILES][M_TILES][4]) {
   u32 exponents[M_TILES], top_exponent = 0, scale_bits = 0;
   UNROLL for (int i = 0; i < M_TILES; ++i) {
@@ -80,10 +80,10 @@ DEVICE void accumulate(Step& step, float (&acc)[N_TILES][M_TILES][4]) {
   }
   if (RARELY(top_exponent > LARGE_EXPONENT)) {
     UNROLL for (int i = 0; i < M_TILES; ++i)
-      round_values<true>(step.a[i], exponents[i]);
+      quantize_values<true>(step.a[i], exponents[i]);
   } else {
     UNROLL for (int i = 0; i < M_TILES; ++i)
-      round_values<false>(step.a[i], exponents[i]);
+      quantize_values<false>(step.a[i], exponents[i]);
   }
   UNROLL for (auto& pair : step.scales)
     scale_bits |= pair[0] | pair[1];

@@ -6,11 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from cuda.bindings import driver
 
 from mxfp4_mm.backends.hopper.compiler import Build, cached_cubin, checked
-from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.internals import current_stream_handle
 
 _THREAD = threading.local()
 _ARGUMENT_BYTES = 128  # the size of a tensor map, the largest kind
@@ -26,16 +25,16 @@ def _use_context(device: int) -> None:
 
 
 @functools.cache
-def _function(build: Build, shared_bytes: int, device: int) -> Any:
+def _function(build: Build, shared_bytes: int, device: int, cache_dir: str | None) -> Any:
     """The kernel in the current context, which is `device`'s."""
-    module = checked(driver.cuModuleLoadData(cached_cubin(build)))
+    module = checked(driver.cuModuleLoadData(cached_cubin(build, cache_dir)))
     function = checked(driver.cuModuleGetFunction(module, f"mxfp4_{build.name}".encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
     return function
 
 
-class Boxes(NamedTuple):
+class TensorMap(NamedTuple):
     """A pointer that is passed as a tensor map, through which the kernel copies boxes."""
 
     element_bytes: int
@@ -45,19 +44,19 @@ class Boxes(NamedTuple):
     swizzle: bool = False
 
 
-def _encode(boxes: Boxes, address: int) -> bytes:
+def _encode(spec: TensorMap, address: int) -> bytes:
     """A tensor map."""
-    data_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.element_bytes}"
-    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{'128B' if boxes.swizzle else 'NONE'}"
+    data_type = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * spec.element_bytes}"
+    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{'128B' if spec.swizzle else 'NONE'}"
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, data_type),
-            len(boxes.shape),
+            len(spec.shape),
             address,
-            [driver.cuuint64_t(size) for size in boxes.shape],
-            [driver.cuuint64_t(stride) for stride in boxes.strides],
-            [driver.cuuint32_t(size) for size in boxes.box],
-            [driver.cuuint32_t(1) for _ in boxes.box],
+            [driver.cuuint64_t(size) for size in spec.shape],
+            [driver.cuuint64_t(stride) for stride in spec.strides],
+            [driver.cuuint32_t(size) for size in spec.box],
+            [driver.cuuint32_t(1) for _ in spec.box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -67,24 +66,10 @@ def _encode(boxes: Boxes, address: int) -> bytes:
     return ctypes.string_at(encoded.getPtr(), _ARGUMENT_BYTES)
 
 
-def _tensor_map_template(boxes: Boxes) -> bytes:
-    """A tensor map whose first word is to be set to an address, like any pointer argument.
-
-    The layout is not documented, so it is confirmed against the driver's own encoding.
-    """
-    addresses = 0x200, 0x7FFF_FFFF_FDF0
-    maps = [_encode(boxes, address) for address in addresses]
-    if maps != [address.to_bytes(8, "little") + maps[0][8:] for address in addresses]:
-        raise UnsupportedError(
-            "this CUDA driver lays out tensor maps in an unknown way; set MXFP4_BACKEND=triton"
-        )
-    return maps[0]
-
-
 @functools.cache
-def _launch_call() -> Any:
-    """cuLaunchKernelEx, without the time that cuda-bindings takes to convert its arguments."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+def _driver_library() -> Any:
+    """For calls on every launch: cuda-bindings takes longer to convert arguments than to call."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def bind_kernel(
@@ -94,9 +79,10 @@ def bind_kernel(
     threads: int,
     shared_bytes: int,
     *,
-    pointers: tuple[Boxes | None, ...],
+    pointers: tuple[TensorMap | None, ...],
     sizes: tuple[int, ...],
     overlap: bool = False,
+    cache_dir: str | None = None,
 ) -> Callable[..., None]:
     """A function that launches the kernel on one address per `pointers`, followed by `sizes`.
 
@@ -104,7 +90,7 @@ def bind_kernel(
     With `overlap`, the kernel may start before the one ahead of it ends, and waits for it itself.
     """
     _use_context(device)
-    function = _function(build, shared_bytes, device)
+    function = _function(build, shared_bytes, device, cache_dir)
     count = len(pointers) + len(sizes)
     storage = ctypes.create_string_buffer((count + 1) * _ARGUMENT_BYTES)
     start = ctypes.addressof(storage)
@@ -113,14 +99,18 @@ def bind_kernel(
     words = [ctypes.c_uint64.from_buffer(storage, offset) for offset in offsets]
     for word, size in zip(words[len(pointers) :], sizes, strict=True):
         word.value = size
-    for place, boxes in zip(places, pointers, strict=False):
-        if boxes:
-            ctypes.memmove(place, _tensor_map_template(boxes), _ARGUMENT_BYTES)
-    launch_kernel, handle = _launch_call(), ctypes.c_void_p(int(function))
+    maps = [
+        ctypes.c_void_p(at) if spec else None for at, spec in zip(places, pointers, strict=False)
+    ]
+    for place, spec in zip(places, pointers, strict=False):
+        if spec:
+            ctypes.memmove(place, _encode(spec, _ARGUMENT_BYTES), _ARGUMENT_BYTES)
+    launch_kernel, handle = _driver_library().cuLaunchKernelEx, ctypes.c_void_p(int(function))
+    replace_address = _driver_library().cuTensorMapReplaceAddress
     lock = threading.Lock()  # the driver has copied the arguments when a launch returns
 
     @functools.lru_cache(maxsize=16)
-    def settings(stream: int) -> tuple[Any, ctypes.c_void_p]:
+    def launch_config(stream: int) -> tuple[Any, ctypes.c_void_p]:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -135,12 +125,14 @@ def bind_kernel(
         return config, ctypes.c_void_p(config.getPtr())
 
     def launch(*addresses: int) -> None:
-        # torch.cuda.current_stream builds an object, which takes longer than the launch.
-        _owner, config = settings(torch._C._cuda_getCurrentRawStream(device))
+        _owner, config = launch_config(current_stream_handle(device))
         _use_context(device)
         with lock:
             for i, address in enumerate(addresses):
-                words[i].value = address
+                if maps[i] is None:
+                    words[i].value = address
+                elif status := replace_address(maps[i], ctypes.c_void_p(address)):
+                    checked((driver.CUresult(status),))
             status = launch_kernel(config, handle, places, None)
         if status:
             checked((driver.CUresult(status),))

@@ -102,7 +102,7 @@ DEVICE u32 block_exponent(u32 peak) {
   return ((peak & 0x7FFF * BOTH) + 0x20 * BOTH) & 0xFF80 * BOTH;
 }
 
-// Above this, the sums in `round_values` would overflow.
+// Above this, the sums in `quantize_values` would overflow.
 constexpr u32 LARGE_EXPONENT = (248 << 7) * BOTH;
 
 // Round to the E2M1 grid by adding and subtracting a number whose last place is the grid's step.
@@ -111,7 +111,7 @@ constexpr u32 LARGE_EXPONENT = (248 << 7) * BOTH;
 // number of steps wherever a tie can occur, so ties go to the even code. |x| < 7 needs no clamp.
 // A block that is not finite becomes NaN.
 template <bool ANY_RANGE, int N>
-DEVICE void round_values(u32 (&x)[N], u32 exponent) {
+DEVICE void quantize_values(u32 (&x)[N], u32 exponent) {
   const bool large = ANY_RANGE && exponent > LARGE_EXPONENT;
   const u32 shrink = power_of_two(large ? -8 : 0);
   const u32 restore = exponent >= (255 << 7) * BOTH ? NAN_PAIR : power_of_two(large ? 8 : 0);
@@ -130,17 +130,17 @@ DEVICE u32 pair_of(const u32* x, int p) {
   return __byte_perm(x[p / 2], x[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
 }
 
-// Round one block, held as four 16-byte words, and reorder it for wgmma: word p gets pair p of
+// Quantize one block, held as four 16-byte words, and reorder it for wgmma: word p gets pair p of
 // each.
-DEVICE void round_block(uint4 (&words)[4]) {
+DEVICE void quantize_block(uint4 (&words)[4]) {
   u32 x[16];
   UNROLL for (int w = 0; w < 4; ++w)
     reinterpret_cast<uint4*>(x)[w] = words[w];
   const u32 exponent = block_exponent(peak_of(x));
   if (RARELY(exponent > LARGE_EXPONENT)) {
-    round_values<true>(x, exponent);
+    quantize_values<true>(x, exponent);
   } else {
-    round_values<false>(x, exponent);
+    quantize_values<false>(x, exponent);
   }
   UNROLL for (int p = 0; p < 4; ++p)
     words[p] = {pair_of(x, p), pair_of(x + 4, p), pair_of(x + 8, p), pair_of(x + 12, p)};

@@ -1,67 +1,71 @@
-// Larger M: wgmma, with decoded weights as its register operand and rounded A as its shared-memory
-// one. A block computes the transpose of one tile of C, and its warps have three roles:
+// Larger M: wgmma, with decoded weights as its register operand and quantized A as its
+// shared-memory one. A block computes the transpose of one tile of C, and its warps have three
+// roles:
 //
-// - The fetcher copies A, weights and scales into a ring of slots, one step of K to a slot.
-// - Rounders round A in place. With ROUND_WARPS = 0 there are none: `round_a.cu` ran first.
-// - Multipliers each decode 16 weight rows. TEAMS sets of them take turns at the steps.
+// - The producer copies A, weights and scales into a ring of stages, one step of K to a stage.
+// - Quantizers quantize A in place. With QUANTIZE_WARPS = 0 there are none: `quantize_a.cu` ran
+// first.
+// - Consumers each decode 16 weight rows. TEAMS sets of them take turns at the steps.
 //
 // A cluster of SPLIT blocks shares K. Partial sums meet in shared memory, in a fixed order.
 //
-// Compile-time settings: K, and the fields of PipelinedConfig in config.py, which checks them.
+// Compile-time constants: K, and the fields of PipelinedConfig in config.py, which checks them.
 #include "async.cuh"
 #include "wgmma.cuh"
 
+constexpr u32 STAGES = SLOTS, QUANTIZE_WARPS = ROUND_WARPS;  // tuning tables store those names
 constexpr u32 M_TILES = TILE_M / 8, GROUPS = TILE_N / 16, PANELS = STEP / 64;
 constexpr u32 ALL_STEPS = (K + STEP - 1) / STEP, MAX_STEPS = (ALL_STEPS + SPLIT - 1) / SPLIT;
 // The warps that share K for a group of weight rows each finish an equal share of the rows of A.
 constexpr u32 PEERS = TEAMS * SPLIT, SHARE = M_TILES / PEERS;
 
 // If all steps fit the ring, the last warp fetches them before it takes its other role.
-constexpr bool REFILL = MAX_STEPS > SLOTS;
-constexpr u32 FIRST_STEPS = REFILL ? SLOTS : MAX_STEPS;
-constexpr u32 MULTIPLY_WARPS = TEAMS * GROUPS, WARPS = MULTIPLY_WARPS + ROUND_WARPS + REFILL;
+constexpr bool REFILL = MAX_STEPS > STAGES;
+constexpr u32 FIRST_STEPS = REFILL ? STAGES : MAX_STEPS;
+constexpr u32 CONSUMER_WARPS = TEAMS * GROUPS, WARPS = CONSUMER_WARPS + QUANTIZE_WARPS + REFILL;
 
 // A step of A is so many pieces of one block for each lane, and so many warps share them.
-constexpr u32 PIECES = M_TILES * STEP / 128, ROUNDERS = ROUND_WARPS < PIECES ? ROUND_WARPS : PIECES;
+constexpr u32 PIECES = M_TILES * STEP / 128,
+              QUANTIZERS = QUANTIZE_WARPS < PIECES ? QUANTIZE_WARPS : PIECES;
 
-// Offsets in shared memory. A slot's barriers say that raw A is FETCHED, that both operands are
+// Offsets in shared memory. A stage's barriers say that raw A is FETCHED, that both operands are
 // READY, and that it is EMPTY again. SUMMED says that a warp's partial sums have arrived.
 constexpr u32 A_BYTES = TILE_M * STEP * 2, CODE_BYTES = TILE_N * STEP / 2, SCALE_BYTES = TILE_N * 8;
 constexpr u32 PARTIAL_BYTES = SHARE * 512;
-constexpr u32 CODES = SLOTS * A_BYTES, SCALES = CODES + SLOTS * CODE_BYTES,
-              PARTIALS = SCALES + SLOTS * SCALE_BYTES;
-constexpr u32 FETCHED = PARTIALS + MULTIPLY_WARPS * (PEERS - 1) * PARTIAL_BYTES;
-constexpr u32 READY = FETCHED + SLOTS * 8, EMPTY = READY + SLOTS * 8, SUMMED = EMPTY + SLOTS * 8;
-static_assert(SUMMED + MULTIPLY_WARPS * 8 == SHARED_BYTES);
+constexpr u32 CODES = STAGES * A_BYTES, SCALES = CODES + STAGES * CODE_BYTES,
+              PARTIALS = SCALES + STAGES * SCALE_BYTES;
+constexpr u32 FETCHED = PARTIALS + CONSUMER_WARPS * (PEERS - 1) * PARTIAL_BYTES;
+constexpr u32 READY = FETCHED + STAGES * 8, EMPTY = READY + STAGES * 8, SUMMED = EMPTY + STAGES * 8;
+static_assert(SUMMED + CONSUMER_WARPS * 8 == SHARED_BYTES);
 
 struct Block {
   u32 base;  // of shared memory
   u32 rank, first_row, first_group, first_step, steps;
 
-  DEVICE static u32 slot(u32 step) { return REFILL ? step % SLOTS : step; }
-  DEVICE u32 barrier(u32 kind, u32 step) const { return base + kind + slot(step) * 8; }
+  DEVICE static u32 stage(u32 step) { return REFILL ? step % STAGES : step; }
+  DEVICE u32 barrier(u32 kind, u32 step) const { return base + kind + stage(step) * 8; }
   DEVICE void wait(u32 kind, u32 step) const {
-    barrier_wait(barrier(kind, step), REFILL ? step / SLOTS : 0);
+    barrier_wait(barrier(kind, step), REFILL ? step / STAGES : 0);
   }
 };
 
-struct Fetcher {
+struct Producer {
   const Block& block;
   const TensorMap &a, &codes, &scales;
 
   DEVICE void fetch_weights(u32 step) const {
-    const u32 ready = block.barrier(READY, step), slot = block.slot(step),
+    const u32 ready = block.barrier(READY, step), stage = block.stage(step),
               at = (block.first_step + step) * STEP;
-    barrier_expect(ready, CODE_BYTES + SCALE_BYTES + (ROUND_WARPS ? 0 : A_BYTES));
-    copy_box(block.base + CODES + slot * CODE_BYTES, codes, at, block.first_group, ready);
-    copy_box(block.base + SCALES + slot * SCALE_BYTES, scales, at / 256 * 32, block.first_group / 2,
-             ready);
+    barrier_expect(ready, CODE_BYTES + SCALE_BYTES + (QUANTIZE_WARPS ? 0 : A_BYTES));
+    copy_box(block.base + CODES + stage * CODE_BYTES, codes, at, block.first_group, ready);
+    copy_box(block.base + SCALES + stage * SCALE_BYTES, scales, at / 256 * 32,
+             block.first_group / 2, ready);
   }
 
   DEVICE void fetch_a(u32 step) const {
-    const u32 barrier = block.barrier(ROUND_WARPS ? FETCHED : READY, step);
-    if (ROUND_WARPS) barrier_expect(barrier, A_BYTES);
-    copy_panels(block.base + block.slot(step) * A_BYTES, a, block.first_row,
+    const u32 barrier = block.barrier(QUANTIZE_WARPS ? FETCHED : READY, step);
+    if (QUANTIZE_WARPS) barrier_expect(barrier, A_BYTES);
+    copy_panels(block.base + block.stage(step) * A_BYTES, a, block.first_row,
                 (block.first_step + step) * PANELS, barrier);
   }
 
@@ -70,11 +74,11 @@ struct Fetcher {
     if (!elect_one_lane()) return;
     prefetch_map(a), prefetch_map(codes), prefetch_map(scales);
     UNROLL for (u32 step = 0; step < FIRST_STEPS; ++step) {
-      if (ROUND_WARPS) barrier_init(block.barrier(FETCHED, step), 1);
-      barrier_init(block.barrier(READY, step), 1 + ROUNDERS);
+      if (QUANTIZE_WARPS) barrier_init(block.barrier(FETCHED, step), 1);
+      barrier_init(block.barrier(READY, step), 1 + QUANTIZERS);
       if (step == 0 && block.steps) {
         publish_barriers();
-        if (ROUND_WARPS) fetch_a(0);
+        if (QUANTIZE_WARPS) fetch_a(0);
         fetch_weights(0);
       }
     }
@@ -86,12 +90,12 @@ struct Fetcher {
 #pragma unroll 1
     for (u32 step = 1; step < first_steps; ++step) {
       if (elect_one_lane()) {
-        if (ROUND_WARPS) fetch_a(step);
+        if (QUANTIZE_WARPS) fetch_a(step);
         fetch_weights(step);
       }
     }
-    if (!ROUND_WARPS) {
-      asm volatile("griddepcontrol.wait;" ::: "memory");  // for round_a.cu
+    if (!QUANTIZE_WARPS) {
+      asm volatile("griddepcontrol.wait;" ::: "memory");  // for quantize_a.cu
 #pragma unroll 1
       for (u32 step = 0; step < first_steps; ++step)
         if (elect_one_lane()) fetch_a(step);
@@ -100,28 +104,28 @@ struct Fetcher {
 
   DEVICE void refill_ring() const {
 #pragma unroll 1
-    for (u32 step = SLOTS; step < block.steps; ++step) {
-      block.wait(EMPTY, step - SLOTS);
+    for (u32 step = STAGES; step < block.steps; ++step) {
+      block.wait(EMPTY, step - STAGES);
       if (elect_one_lane()) fetch_weights(step), fetch_a(step);
     }
   }
 };
 
-DEVICE void round_steps(const Block& block, u32 rounder, u32 lane) {
-  constexpr u32 CREW = ROUNDERS ? ROUNDERS : 1;
+DEVICE void quantize_steps(const Block& block, u32 quantizer, u32 lane) {
+  constexpr u32 CREW = QUANTIZERS ? QUANTIZERS : 1;
   // A piece is 2048 bytes: 16 rows of a panel.
   u32 own = block.base + lane / 16 * 1024 + lane % 8 * 128 + (lane / 8 % 2 * 4 ^ lane % 8) * 16;
   pin(own);
 #pragma unroll 1
-  for (u32 step = rounder / CREW; step < block.steps; step += ROUND_WARPS / CREW) {
+  for (u32 step = quantizer / CREW; step < block.steps; step += QUANTIZE_WARPS / CREW) {
     block.wait(FETCHED, step);
 #pragma unroll 1
     for (u32 turn = 0; turn < PIECES / CREW; ++turn) {
-      const u32 first = own + block.slot(step) * A_BYTES + (turn * CREW + rounder % CREW) * 2048;
+      const u32 first = own + block.stage(step) * A_BYTES + (turn * CREW + quantizer % CREW) * 2048;
       uint4 words[4];
       UNROLL for (int w = 0; w < 4; ++w)
         words[w] = load_16(first ^ w * 16);
-      round_block(words);
+      quantize_block(words);
       UNROLL for (int w = 0; w < 4; ++w)
         store_16(first ^ w * 16, words[w]);
     }
@@ -139,13 +143,13 @@ DEVICE u32 weight_row(u32 g, u32 half) {
 
 using Sums = float[M_TILES * 4];
 
-struct Multiplier {
+struct Consumer {
   // Blocks of 32 decoded for each wgmma group. Large tiles have registers for only one.
   static constexpr u32 BATCH = TILE_M >= 128 ? 1 : 2;
   const Block& block;
   u32 codes_at, scales_at, survey_at, selector;
 
-  DEVICE Multiplier(const Block& block, u32 group, u32 lane) : block(block) {
+  DEVICE Consumer(const Block& block, u32 group, u32 lane) : block(block) {
     pin(codes_at = block.base + CODES + group * STEP * 8 + lane / 16 * 256 +
                    weight_row(lane % 8, lane / 8 % 2) * 16);
     pin(scales_at = block.base + SCALES + group / 2 * 256 + lane / 4 * 8);
@@ -158,22 +162,22 @@ struct Multiplier {
   // survey the same bytes, because they must run the same wgmma instructions.
   template <bool ANY_RANGE>
   DEVICE bool multiply(u32 step, Sums& sums) const {
-    const u32 slot = block.slot(step), at = block.first_step + step;
+    const u32 stage = block.stage(step), at = block.first_step + step;
     block.wait(READY, step);
-    const uint4 survey = load_16(survey_at + slot * SCALE_BYTES);
+    const uint4 survey = load_16(survey_at + stage * SCALE_BYTES);
     u32 codes[PANELS][4];  // indexed by 2 * block + row
     uint2 scales[4];       // word c of each row holds the scales of blocks c and c + 4
-    load_matrices(codes[0], codes_at + slot * CODE_BYTES);
+    load_matrices(codes[0], codes_at + stage * CODE_BYTES);
     UNROLL for (int c = 0; c < 4; ++c)
-      scales[c] = load_8(scales_at + slot * SCALE_BYTES + c * 64);
+      scales[c] = load_8(scales_at + stage * SCALE_BYTES + c * 64);
     const u32 large = (survey.x | survey.y | survey.z | survey.w) & LARGE_SCALE * 0x01010101;
     if (!ANY_RANGE && __any_sync(ALL_LANES, large)) return false;
 
-    const u32 panels = (block.base & 0x3FFFF) / 16 + slot * (A_BYTES / 16);
+    const u32 panels = (block.base & 0x3FFFF) / 16 + stage * (A_BYTES / 16);
     UNROLL for (u32 first = 0; first < 2 * PANELS; first += BATCH) {
       const u32 p = first / 2;
       if (first % 2 == 0 && p + 1 < PANELS)
-        load_matrices(codes[p + 1], codes_at + slot * CODE_BYTES + (p + 1) * 512);
+        load_matrices(codes[p + 1], codes_at + stage * CODE_BYTES + (p + 1) * 512);
       if (first >= 2 * BATCH) wgmma_wait<1>();  // frees the registers of the batch before last
       u32 w[BATCH][2][4];
       UNROLL for (u32 b = 0; b < BATCH; ++b) {
@@ -283,35 +287,36 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   const u32 steps = ALL_STEPS % SPLIT ? (rank + 1) * ALL_STEPS / SPLIT - first_step : MAX_STEPS;
   const Block block = {address_of(shared),      rank,       blockIdx.x / SPLIT * TILE_M,
                        n_tile_index() * GROUPS, first_step, steps};
-  const Fetcher fetcher = {block, a, codes, scales};
+  const Producer producer = {block, a, codes, scales};
 
-  if (warp == WARPS - 1) fetcher.start();
+  if (warp == WARPS - 1) producer.start();
   if (REFILL && warp == 0 && elect_one_lane()) {
-    UNROLL for (u32 step = 0; step < SLOTS; ++step)
+    UNROLL for (u32 step = 0; step < STAGES; ++step)
       barrier_init(block.barrier(EMPTY, step), GROUPS);
     publish_barriers();
   }
-  if (PEERS > 1 && warp < MULTIPLY_WARPS && elect_one_lane()) {
+  if (PEERS > 1 && warp < CONSUMER_WARPS && elect_one_lane()) {
     barrier_init(block.base + SUMMED + warp * 8, 1 + 32 * (TEAMS - 1));
     publish_barriers();
   }
   __syncthreads();
   if (SPLIT > 1) cluster_arrive();
-  if (warp == WARPS - 1) fetcher.fill_ring();
+  if (warp == WARPS - 1) producer.fill_ring();
   if (SPLIT > 1) cluster_wait();  // from here on, the other blocks' barriers exist
-  if (REFILL && warp == WARPS - 1) return fetcher.refill_ring();
-  if (ROUND_WARPS && warp >= MULTIPLY_WARPS) return round_steps(block, warp - MULTIPLY_WARPS, lane);
+  if (REFILL && warp == WARPS - 1) return producer.refill_ring();
+  if (QUANTIZE_WARPS && warp >= CONSUMER_WARPS)
+    return quantize_steps(block, warp - CONSUMER_WARPS, lane);
 
   const u32 team = TEAMS > 1 ? warp / GROUPS : 0, group = TEAMS > 1 ? warp % GROUPS : warp;
-  const Multiplier multiplier(block, group, lane);
+  const Consumer consumer(block, group, lane);
   Sums sums = {};
   u32 step = team;
 #pragma unroll 1
-  while (step < steps && multiplier.multiply<false>(step, sums))
+  while (step < steps && consumer.multiply<false>(step, sums))
     step += TEAMS;
 #pragma unroll 1
   for (; RARELY(step < steps); step += TEAMS)
-    multiplier.multiply<true>(step, sums);
+    consumer.multiply<true>(step, sums);
 
   Share own;
   exchange_sums(block, team, group, lane, sums, own);

@@ -46,7 +46,7 @@ _PIPELINED = (
 
 
 def _with_ring(fields: tuple[int, ...], k: int) -> PipelinedConfig:
-    """With a slot for every step, or else as many as shared memory holds."""
+    """With a stage for every step, or else as many as shared memory holds."""
     valid = []
     for slots in range(2, 17):
         with contextlib.suppress(InputError):

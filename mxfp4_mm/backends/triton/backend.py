@@ -1,31 +1,34 @@
-"""Our Triton kernels in two stages: quantize A, then a tiled FP4 x FP4 GEMM."""
+"""The Triton kernels in two stages: quantize A, then a tiled FP4 x FP4 GEMM."""
 
-from importlib.util import find_spec
-
-import torch
+from dataclasses import replace
 
 from mxfp4_mm.backends.base import Backend
+from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.backends.triton.kernels import build_triton, triton_default, triton_refusal
+from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Gemm, Problem
+from mxfp4_mm.target import Capabilities
 from mxfp4_mm.tiles import Tile
+
+
+def tiled_config(tile: Tile, gpu: Capabilities) -> FusedConfig:
+    """What runs in place of aiter's tile. Like aiter's kernels, it does not split K.
+
+    Triton needs powers of two, and operands expanded to bf16 must fit shared memory, so each side
+    is rounded down, to 128 at most. 32x128, 64x128 and 128x128 run as they are.
+    """
+    if min(tile) < 32:
+        raise InputError(f"tile: expected at least 32x32, got {tile[0]}x{tile[1]}")
+    m, n = (min(1 << side.bit_length() - 1, 128) for side in tile)
+    return FusedConfig(m, n, num_warps=4 if gpu.scaled_matrix else 8, quantize_once=True)
 
 
 class TritonBackend(Backend):
     def refusal(self, problem: Problem) -> str | None:
-        target = problem.target
-        if target.kind in ("cpu", "unsupported"):
-            return (
-                "the triton backend needs a gfx950 GPU or an NVIDIA one from sm_80 on, "
-                f"got {target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
-            )
-        if find_spec("triton") is None:
-            return "Triton is not installed; GPU builds of torch for Linux include it"
-        return None
+        return triton_refusal(problem)
 
     def plan(self, problem: Problem, tile: Tile | None = None) -> tuple[str, Gemm]:
-        from mxfp4_mm.backends.triton.quantize import triton_quantize
-        from mxfp4_mm.backends.triton.two_stage import nearest_triton_tile, triton_gemm
-
-        def run(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
-            return triton_gemm(*triton_quantize(a), b_shuffle, b_scale_sh, tile)
-
-        return "{}x{}".format(*nearest_triton_tile(tile)) if tile else "own choice", run
+        gpu = problem.target.capabilities
+        config = tiled_config(tile, gpu) if tile else triton_default(problem)
+        _, run = build_triton(problem, replace(config, quantize_once=True))
+        return f"{config.block_m}x{config.block_n}" if tile else "own choice", run

@@ -1,14 +1,13 @@
-"""Launch settings of the Triton kernel: a table for the task's shapes and a rule for the rest."""
+"""Configurations of the Triton kernel: a table for the task's shapes and a rule for the rest."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.layouts import ceil_div
-from mxfp4_mm.shapes import MAX_ELEMENTS, Shape
-
-MI355X_COMPUTE_UNITS = 256
+from mxfp4_mm.shapes import Shape
+from mxfp4_mm.target import MI355X, Capabilities
 
 _FUSED_CHOICES: dict[str, Sequence[int | str]] = {
     "block_m": (4, 8, 16, 32, 64, 128),
@@ -54,14 +53,14 @@ class FusedConfig:
                     expected = f"an integer from {choices[0]} to {choices[-1]}"
                 raise InputError(f"{name}: expected {expected}, got {value!r}")
         # Far beyond any GPU's registers, the compiler takes minutes and then spills.
-        if (size := _fused_thread_bytes(vars(self))) > 4096:
+        if (size := fused_thread_bytes(vars(self))) > 4096:
             raise InputError(
                 "block_m, block_n, block_k, fold_k and unroll_k: expected at most 4096 bytes "
                 f"for each thread of num_warps = {self.num_warps}, got {size}"
             )
 
 
-def _fused_thread_bytes(fields: dict[str, Any]) -> int:
+def fused_thread_bytes(fields: dict[str, Any]) -> int:
     """One thread's share of the loads in flight and of the sums, in a wave of 64."""
     rows, columns, fold = fields["block_m"], fields["block_n"], fields["fold_k"]
     depth = fields["block_k"] * fields["unroll_k"] * fold
@@ -69,7 +68,7 @@ def _fused_thread_bytes(fields: dict[str, Any]) -> int:
     return (loads + 4 * rows * columns * fold**2) // (64 * fields["num_warps"])
 
 
-# These start from the settings that the leaderboard's rank 8 measured on an MI355X. K steps are
+# These start from what the leaderboard's rank 8 measured on an MI355X. K steps are
 # widened or unrolled until a workgroup waits for memory once. At K = 512, tiles are 64 wide,
 # which keeps B out of LDS or uses more compute units, still in one round.
 _GFX950_TABLE = {
@@ -79,63 +78,38 @@ _GFX950_TABLE = {
     ),
     Shape(32, 4096, 512): FusedConfig(8, 64, 512, waves_per_eu=3, weight_cache_hint=".cg"),
     Shape(32, 2880, 512): FusedConfig(8, 64, 512, waves_per_eu=2),
-    # One wave on each SIMD is all that its 224 workgroups use. Room for two spills in Triton 3.8.
+    # Its 224 workgroups put one wave on each SIMD. Aiming at two makes Triton 3.8 spill.
     Shape(64, 7168, 2048): FusedConfig(16, 128, 2048, waves_per_eu=1, weight_cache_hint=".cg"),
     Shape(256, 3072, 1536): FusedConfig(16, 256, 512, num_warps=8, waves_per_eu=2, unroll_k=3),
 }
 
 
-# What the leaderboard's rank 8 measured on an MI355X, with a kernel of its own.
-_RANK_8_TABLE = {
-    Shape(4, 2880, 512): FusedConfig(4, 128, 256, 4, 2, 1, weight_cache_hint=".cg"),
-    Shape(16, 2112, 7168): FusedConfig(16, 128, 512, 4, 2, 3, split_k=14, weight_cache_hint=".cg"),
-    Shape(32, 4096, 512): FusedConfig(16, 32, 256, 4, 3, 3, weight_cache_hint=".cg"),
-    Shape(32, 2880, 512): FusedConfig(8, 128, 256, 4, 2, 2),
-    Shape(64, 7168, 2048): FusedConfig(16, 128, 512, 4, 2, 2, weight_cache_hint=".cg"),
-    Shape(256, 3072, 1536): FusedConfig(16, 256, 512, 8, 2, 2),
-}
-
-
-def measured_gfx950_configs(shape: Shape) -> list[FusedConfig]:
-    """Rank 8's settings, then those with the changes that won in another entrant's MI355X log."""
-    if (rank_8 := _RANK_8_TABLE.get(shape)) is None:
-        return []
-    changes: dict[str, Any] = {}
-    if shape.k == 512:
-        changes |= {"block_k": 256, "num_stages": 2}  # two pipelined steps beat one of 512
-    if shape.k == 7168:
-        changes |= {"split_k": 7}
-    if shape.m == 32:
-        changes |= {"block_m": 8, "block_n": 128}
-    return list(dict.fromkeys([rank_8, replace(rank_8, **changes)]))
-
-
-def _fused_workgroups(shape: Shape, block_m: int, block_n: int) -> int:
+def fused_workgroups(shape: Shape, block_m: int, block_n: int) -> int:
     return ceil_div(shape.m, block_m) * ceil_div(shape.n, block_n)
 
 
-def default_fused_config(shape: Shape, native: bool) -> FusedConfig:
-    """The settings for an untuned shape, on gfx950 if `native` and on any other GPU if not."""
-    if native and shape in _GFX950_TABLE:
+def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
+    """The configuration for an untuned shape."""
+    if gpu.scaled_matrix and shape in _GFX950_TABLE:
         return _GFX950_TABLE[shape]
     # Only the power of two above M counts, so that a new M seldom needs a new kernel.
     shape = shape._replace(m=1 << (shape.m - 1).bit_length())
     m, _, k = shape
-    if not native:
+    if not gpu.scaled_matrix:
         block_m = min(max(m, 16), 64)
-        split = min(256 // _fused_workgroups(shape, block_m, 64), k // 512, 16) if k >= 2048 else 1
+        split = min(256 // fused_workgroups(shape, block_m, 64), k // 512, 16) if k >= 2048 else 1
         return FusedConfig(block_m, 64, split_k=max(split, 1), quantize_once=m > 64)
     # Each column of tiles quantizes all of A, which rules out tall tiles. Large problems need them.
-    if m > 256 or (m > 32 and _fused_workgroups(shape, 16, 256) > MI355X_COMPUTE_UNITS):
-        tall = m > 64 and _fused_workgroups(shape, 128, 128) >= MI355X_COMPUTE_UNITS
+    if m > 256 or (m > 32 and fused_workgroups(shape, 16, 256) > MI355X.compute_units):
+        tall = m > 64 and fused_workgroups(shape, 128, 128) >= MI355X.compute_units
         return FusedConfig(128 if tall else 64, 128, quantize_once=True)
     block_m = min(max(m, 4), 16)
     # The narrowest tile that gives no compute unit a second workgroup.
-    fitting = (n for n in (64, 128) if _fused_workgroups(shape, block_m, n) <= MI355X_COMPUTE_UNITS)
+    fitting = (n for n in (64, 128) if fused_workgroups(shape, block_m, n) <= MI355X.compute_units)
     block_n = next(fitting, 256)
     block_k, split = 512 if k > 256 else 256, 1
     if k >= 4096:  # a second launch pays only for long K
-        spare = MI355X_COMPUTE_UNITS // _fused_workgroups(shape, block_m, block_n)
+        spare = MI355X.compute_units // fused_workgroups(shape, block_m, block_n)
         split = max(1, min(spare, k // 512, 16))
     steps = ceil_div(k, block_k * split)
     return FusedConfig(
@@ -144,7 +118,7 @@ def default_fused_config(shape: Shape, native: bool) -> FusedConfig:
         block_k,
         num_warps=8 if block_n == 256 else 4,
         # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
-        waves_per_eu=2 if _fused_workgroups(shape, block_m, block_n) <= MI355X_COMPUTE_UNITS else 0,
+        waves_per_eu=2 if fused_workgroups(shape, block_m, block_n) <= MI355X.compute_units else 0,
         unroll_k=steps if steps <= 4 else 1,
         split_k=split,
     )
@@ -157,64 +131,3 @@ def fused_k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
     trips = ceil_div(share, config.unroll_k)
     unroll = ceil_div(share, trips)
     return ceil_div(steps, trips * unroll), trips, unroll
-
-
-def _fused_variations(shape: Shape, base: FusedConfig, native: bool) -> Iterator[dict[str, Any]]:
-    """Changes to `base`: first small ones, then other ways to cut the work."""
-    m, _, k = shape
-    hint = {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
-    yield from ({}, {"store_cache_hint": ".wt"}, hint, {"chiplet_order": True})
-    yield {"store_cache_hint": ".wt", "weight_cache_hint": ".cg", "chiplet_order": True}
-    other_warps = 8 if base.num_warps == 4 and base.block_n > 64 else base.num_warps // 2
-    yield {"num_warps": other_warps, "waves_per_eu": 0}
-    yield {"block_n": 128 if base.block_n == 64 else base.block_n // 2}
-
-    def cut(rows: int, columns: int, split: int, fold: int, once: bool) -> dict[str, Any]:
-        warps = 8 if columns * fold > 128 or rows * fold > 64 else min(columns * fold // 16, 4)
-        depth = 512 if native and fold == 1 and k > 256 else 256
-        tile = {"block_m": rows, "block_n": columns, "block_k": depth, "num_warps": warps}
-        tile |= {"split_k": split, "fold_k": fold, "quantize_once": once, "waves_per_eu": 0}
-        # Load everything at once if registers can hold it. Software decoding leaves them no room.
-        tile["unroll_k"] = min(ceil_div(k, depth * fold * split), 16)
-        fits = native and _fused_thread_bytes(tile) <= (768 if warps == 8 else 1000)
-        return tile if fits else tile | {"unroll_k": 1}
-
-    def busiest(tile: tuple[int, int], split: int = 1) -> float:
-        """Bytes that the busiest compute unit loads for each unit of K."""
-        rounds = ceil_div(_fused_workgroups(shape, *tile) * split, MI355X_COMPUTE_UNITS)
-        return rounds * (2 * tile[0] + tile[1] / 2) / split
-
-    heights = [rows for rows in (4, 8, 16, 32, 64) if rows < 2 * m or rows == 4]
-    widths = (32, 64, 128, 256) if native else (32, 64, 128)
-    tiles = [(rows, columns) for rows in heights for columns in widths if rows <= columns]
-    for tile in sorted(tiles, key=lambda tile: busiest(tile, base.split_k))[:10]:
-        yield cut(*tile, base.split_k, 1, False)
-    for rows, columns, fold in ((8, 32, 4), (4, 32, 4), (4, 64, 4), (4, 32, 8), (16, 32, 2)):
-        if rows in heights and k >= 256 * fold and (native or fold * columns <= 128):
-            yield cut(rows, columns, 1, fold, False)
-    for rows, columns in ((heights[-1], 64), (min(heights[-1], 32), 128), (heights[-1], 128)):
-        yield cut(rows, columns, base.split_k, 1, True)
-    for split in (1, 2, 4, 7, 14, 28):
-        if k >= 256 * split:
-            for tile in sorted(tiles, key=lambda tile: busiest(tile, split))[:2]:
-                yield cut(*tile, split, 1, False) | ({"block_k": 256} if k < 512 * split else {})
-    for depth, stages in ((512, 2), (256, 2), (256, 3), (256, 1)):
-        yield {"block_k": depth, "unroll_k": 1, "num_stages": stages}
-    yield {"block_k": min(base.block_k, 512), "unroll_k": 4 if native else 2}
-    if native:
-        yield from ({"waves_per_eu": waves} for waves in (0, 1, 2))
-
-
-def fused_candidates(shape: Shape, native: bool) -> list[FusedConfig]:
-    """Settings for the tuner to try: those measured on hardware, the default, then the rest."""
-    base = default_fused_config(shape, native)
-    distinct: dict[object, FusedConfig] = {}
-    variations = (replace(base, **changes) for changes in _fused_variations(shape, base, native))
-    for config in (*(measured_gfx950_configs(shape) if native else ()), *variations):
-        split, trips, unroll = fused_k_schedule(shape.k, config)
-        stages = config.num_stages if trips > 1 else 1
-        # Settings that differ only in what the shape makes no use of give the same launches.
-        effective = vars(config) | {"split_k": split, "unroll_k": unroll, "num_stages": stages}
-        if split * shape.m * shape.n <= MAX_ELEMENTS:
-            distinct.setdefault(tuple(effective.values()), config)
-    return list(distinct.values())

@@ -1,7 +1,7 @@
 """MXFP4 inside a Triton kernel: quantizing, multiplying and the shuffled scale layout.
 
-`NATIVE` selects two gfx950 instructions, the FP4 conversion and the scaled MFMA. Without it their
-results are computed in software, and nothing else changes.
+`FP4_CONVERSION` and `SCALED_MATRIX` each select an instruction of gfx950. Without one, its result
+is computed in software, and nothing else changes.
 """
 
 import triton
@@ -47,7 +47,7 @@ def _tl_encode(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tl_quantize(x: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tl_quantize(x: tl.tensor, FP4_CONVERSION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """bf16 `[R, K]` to packed `[R, K/2]` and scales `[R, K/32]`.
 
     A block that is not finite gets scale 255, and codes that mean nothing.
@@ -66,7 +66,7 @@ def tl_quantize(x: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     top = (tl.minimum(tl.maximum(top, 0x01000000), 0x7F600000) + 0x200000) & 0x7F800000
     divisor = top.to(tl.float32, bitcast=True) * 0.25
     scales = divisor.to(tl.uint32, bitcast=True) >> 23
-    if NATIVE:
+    if FP4_CONVERSION:
         evens, odds = pairs.reshape(R, BLOCKS, 4, 2, 2).split()
         p0, p2 = evens.split()
         p1, p3 = odds.split()
@@ -101,10 +101,10 @@ def tl_multiply(
     b: tl.tensor,
     b_scales: tl.tensor,
     total: tl.tensor,
-    NATIVE: tl.constexpr,
+    SCALED_MATRIX: tl.constexpr,
 ) -> tl.tensor:
     """`total + a @ b.T` for packed operands."""
-    if NATIVE:
+    if SCALED_MATRIX:
         total = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", total)
     else:
         # Triton's own software dot_scaled reads scale 0 as zero and overflows above scale 252.

@@ -144,7 +144,8 @@ def mxfp4_gemm_kernel(
     CHIPLETS: tl.constexpr,
     LOAD_CACHE: tl.constexpr,
     STORE_CACHE: tl.constexpr,
-    NATIVE: tl.constexpr,
+    FP4_CONVERSION: tl.constexpr,
+    SCALED_MATRIX: tl.constexpr,
 ) -> None:
     """One tile of `out [SPLIT, m, N]`. A is bf16 if `a_scale_ptr` is None, and packed otherwise."""
     STEP: tl.constexpr = FOLD * BLOCK_K
@@ -190,12 +191,13 @@ def mxfp4_gemm_kernel(
             )  # fmt: skip
         for step in tl.static_range(UNROLL):
             operands += (
-                tl_quantize(inputs[step], NATIVE) if a_scale_ptr is None else inputs[step],
+                tl_quantize(inputs[step], FP4_CONVERSION) if a_scale_ptr is None else inputs[step],
             )
         for step in tl.static_range(UNROLL):
             a = operands[step][0].reshape(BLOCK_M * FOLD, BLOCK_K // 2)
             a_scales = operands[step][1].reshape(BLOCK_M * FOLD, BLOCK_K // 32)
-            total = tl_multiply(a, a_scales, weights[step][0], weights[step][1], total, NATIVE)
+            b, b_scales = weights[step]
+            total = tl_multiply(a, a_scales, b, b_scales, total, SCALED_MATRIX)
 
     index = tl.arange(0, BLOCK_N)
     if FOLD > 1:

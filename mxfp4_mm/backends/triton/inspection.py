@@ -1,6 +1,5 @@
-"""Compile the fused kernel for gfx950 without the GPU, and read facts from its assembly."""
+"""Compile the fused kernel for an AMD GPU without the GPU, and read facts from its assembly."""
 
-import importlib.util
 import json
 import math
 import re
@@ -10,28 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mxfp4_mm.backends.triton.config import MI355X_COMPUTE_UNITS, FusedConfig
+from mxfp4_mm.backends.base import is_installed
+from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.files import write_atomically
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.target import MI355X, Target
 
 if TYPE_CHECKING:
     from mxfp4_mm.backends.triton.plan import TritonLaunch, TritonPlan
 
-GFX950 = ("hip", "gfx950", 64)
 _POINTER_TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.uint8: "*u8"}
-_LDS_BYTES_PER_UNIT = 160 * 1024
 
 
 @dataclass(frozen=True)
 class Inspection:
     shape: Shape
     config: FusedConfig
+    target: Target
     plan: "TritonPlan"
     kernels: list[Any]  # Triton's compiled kernel for each launch
 
 
-def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: tuple = GFX950) -> Any:
+def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: Target) -> Any:
     """Compile one launch for `target`, specialised as Triton would for aligned tensors."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -39,6 +39,7 @@ def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: tuple = G
 
     if triton.knobs.runtime.interpret:
         raise UnsupportedError("compiling needs TRITON_INTERPRET to be unset")
+    is_amd = target.capabilities.vendor == "amd"
     signature, constants, attributes = {}, {}, {}
     for position, parameter in enumerate(launch.kernel.params):
         name = parameter.name
@@ -46,24 +47,27 @@ def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: tuple = G
             buffer = _describe_buffer(plan, launch.tensors[name])
             signature[name] = buffer["type"]
             attributes[(position,)] = [["tt.divisibility", 16]]
-            if target[0] == "hip" and triton.knobs.amd.use_buffer_ops and buffer["bytes"] < 2**31:
+            if is_amd and triton.knobs.amd.use_buffer_ops and buffer["bytes"] < 2**31:
                 attributes[(position,)].append(["tt.pointer_range", 32])
         elif parameter.is_constexpr or launch.values[name] is None:
             signature[name], constants[name] = "constexpr", launch.values[name]
         else:
             signature[name] = "i32"  # only M, which the kernels mark as not specialised
     source = ASTSource(launch.kernel, signature, constants, attributes)
-    return triton.compile(source, target=GPUTarget(*target), options=launch.options)
+    names = ("hip", target.arch) if is_amd else ("cuda", int(target.arch.removeprefix("sm_")))
+    gpu = GPUTarget(*names, target.capabilities.wave_size)
+    return triton.compile(source, target=gpu, options=launch.options)
 
 
-def inspect_shape(shape: Shape, config: FusedConfig) -> Inspection:
-    """Compile every launch that `fused` makes for `shape` on an MI355X."""
-    if importlib.util.find_spec("triton") is None:
+def inspect_shape(shape: Shape, config: FusedConfig, target: Target = MI355X) -> Inspection:
+    """Compile every launch that `fused` makes for `shape` on `target`."""
+    if not is_installed("triton"):
         raise UnsupportedError("inspect needs Triton, on Linux: pip install triton")
     from mxfp4_mm.backends.triton.launch import describe_fused
 
-    plan = describe_fused(shape, config, native=True)
-    return Inspection(shape, config, plan, [compile_launch(plan, each) for each in plan.launches])
+    plan = describe_fused(shape, config, target.capabilities)
+    kernels = [compile_launch(plan, launch, target) for launch in plan.launches]
+    return Inspection(shape, config, target, plan, kernels)
 
 
 def assembly_instructions(assembly: str) -> list[str]:
@@ -78,16 +82,16 @@ def summarize(inspection: Inspection) -> dict[str, Any]:
     import triton
 
     pairs = zip(inspection.plan.launches, inspection.kernels, strict=True)
-    kernels = [_summarize_kernel(*pair) for pair in pairs]
+    kernels = [_summarize_kernel(*pair, inspection.target) for pair in pairs]
     gemm = next(kernel for kernel in kernels if kernel["name"] == "mxfp4_gemm_kernel")
     return {
         **inspection.shape._asdict(),
         "launches": len(kernels),
         **{key: value for key, value in gemm.items() if key != "name"},
         **{key: sum(kernel[key] for kernel in kernels) for key in ("spills", "fp4_converts")},
-        "compute_units": MI355X_COMPUTE_UNITS,
+        "compute_units": inspection.target.compute_units,
         **_traffic(inspection),
-        "target": "gfx950",
+        "target": inspection.target.arch,
         "triton": triton.__version__,
         "config": asdict(inspection.config),
         "kernels": kernels,
@@ -155,7 +159,7 @@ def _describe_arguments(launch: "TritonLaunch", assembly: str) -> list[dict[str,
     ]
 
 
-def _summarize_kernel(launch: "TritonLaunch", kernel: Any) -> dict[str, Any]:
+def _summarize_kernel(launch: "TritonLaunch", kernel: Any, target: Target) -> dict[str, Any]:
     assembly, lds_bytes = kernel.asm["amdgcn"], kernel.metadata.shared
     instructions = assembly_instructions(assembly)
 
@@ -163,7 +167,7 @@ def _summarize_kernel(launch: "TritonLaunch", kernel: Any) -> dict[str, Any]:
         return sum(instruction.startswith(prefix) for instruction in instructions)
 
     # In waves for each of a unit's four SIMDs. The compiler's figure does not know Triton's LDS.
-    by_lds = _LDS_BYTES_PER_UNIT // max(lds_bytes, 1) * kernel.metadata.num_warps
+    by_lds = target.capabilities.shared_bytes // max(lds_bytes, 1) * kernel.metadata.num_warps
     return {
         "name": kernel.name,
         "workgroups": launch.programs,

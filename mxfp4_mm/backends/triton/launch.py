@@ -1,4 +1,4 @@
-"""From a shape and its settings to the launches of the Triton GEMM."""
+"""From a shape and its configuration to the launches of the Triton GEMM."""
 
 import torch
 
@@ -8,12 +8,12 @@ from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, TritonBuffers, TritonL
 from mxfp4_mm.backends.triton.quantize import describe_quantize
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
-from mxfp4_mm.problem import Gemm
 from mxfp4_mm.shapes import MAX_ELEMENTS, TASK_SHAPES, Shape
+from mxfp4_mm.target import Capabilities
 
 
-def describe_gemm(
-    shape: Shape, config: FusedConfig, native: bool, a_buffers: TritonBuffers
+def _describe_gemm(
+    shape: Shape, config: FusedConfig, gpu: Capabilities, a_buffers: TritonBuffers
 ) -> TritonPlan:
     """The launches that make `out` from B and `a_buffers`: `a`, or `a_q` and `a_scale_sh`."""
     m, n, k = shape
@@ -41,7 +41,8 @@ def describe_gemm(
         "WAVES": min(config.num_warps, config.fold_k * config.block_n // 32),
         "CHIPLETS": 8 if config.chiplet_order else 1,
         "LOAD_CACHE": config.weight_cache_hint,
-        "NATIVE": native,
+        "FP4_CONVERSION": gpu.fp4_conversion,
+        "SCALED_MATRIX": gpu.scaled_matrix,
     }
     tensors = {"b_ptr": "b_shuffle", "b_scale_ptr": "b_scale_sh"}
     tensors["out_ptr"] = "parts" if split > 1 else "out"
@@ -50,7 +51,7 @@ def describe_gemm(
     else:
         tensors["a_ptr"], tensors["a_scale_ptr"] = "a_q", "a_scale_sh"
     options = {**TRITON_OPTIONS, "num_warps": config.num_warps, "num_stages": config.num_stages}
-    if native:
+    if gpu.vendor == "amd":
         options |= {"waves_per_eu": config.waves_per_eu, "matrix_instr_nonkdim": 16}
     launches = [TritonLaunch(mxfp4_gemm_kernel, programs, tensors, values, options)]
     created: TritonBuffers = {"out": ((m, n), torch.bfloat16)}
@@ -73,19 +74,13 @@ def describe_gemm(
     return TritonPlan(a_buffers | weights, created, tuple(launches))
 
 
-def describe_fused(shape: Shape, config: FusedConfig, native: bool) -> TritonPlan:
+def describe_fused(shape: Shape, config: FusedConfig, gpu: Capabilities) -> TritonPlan:
     """The launches that make `out` from `a`, `b_shuffle` and `b_scale_sh`."""
-    first = describe_quantize(shape.m, shape.k, native)
+    first = describe_quantize(shape.m, shape.k, gpu)
     if not config.quantize_once:
-        return describe_gemm(shape, config, native, first.inputs)
-    rest = describe_gemm(shape, config, native, first.created)
+        return _describe_gemm(shape, config, gpu, first.inputs)
+    rest = _describe_gemm(shape, config, gpu, first.created)
     weights = {name: spec for name, spec in rest.inputs.items() if name not in first.created}
     return TritonPlan(
         first.inputs | weights, first.created | rest.created, first.launches + rest.launches
     )
-
-
-def plan_triton_fused(shape: Shape, config: FusedConfig, native: bool) -> Gemm:
-    """`native` says that the device is a gfx950."""
-    plan = describe_fused(shape, config, native)
-    return lambda a, b_shuffle, b_scale_sh: plan.run(a, b_shuffle, b_scale_sh)["out"]

@@ -26,7 +26,7 @@ class TritonLaunch:
 @dataclass(frozen=True)
 class TritonPlan:
     inputs: TritonBuffers
-    created: TritonBuffers  # new on every call, so that calls on two queues share nothing
+    created: TritonBuffers  # new on every call, so that concurrent calls share nothing
     launches: tuple[TritonLaunch, ...]
 
     def run(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -41,3 +41,11 @@ class TritonPlan:
             except triton.OutOfResources as error:
                 raise UnsupportedError(f"these tiles are too large for the GPU: {error}") from error
         return buffers
+
+    def precompile(self) -> None:
+        """Compile every launch for the current GPU, into Triton's cache, and run none."""
+        specs = (self.inputs | self.created).items()
+        buffers = {name: torch.empty(s, dtype=dtype, device="meta") for name, (s, dtype) in specs}
+        for launch in self.launches:
+            tensors = {parameter: buffers[name] for parameter, name in launch.tensors.items()}
+            launch.kernel.warmup(**tensors, **launch.values, **launch.options, grid=(1,))

@@ -1,7 +1,5 @@
 """Quantizing A in a launch of its own."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ import triton.language as tl
 from mxfp4_mm.backends.triton.format import tl_quantize, tl_scale_offset
 from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, TritonLaunch, TritonPlan
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
-from mxfp4_mm.target import target_of
+from mxfp4_mm.target import Capabilities
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -20,7 +18,7 @@ def mxfp4_quantize_kernel(
     m: tl.tensor,
     K: tl.constexpr,
     ROWS: tl.constexpr,
-    NATIVE: tl.constexpr,
+    FP4_CONVERSION: tl.constexpr,
 ) -> None:
     """Quantize `ROWS` x 256 values. Padding reads as zeros, so its scales are 0."""
     TILES_K: tl.constexpr = (K + 255) // 256
@@ -28,22 +26,21 @@ def mxfp4_quantize_kernel(
     tile_k = tl.program_id(0) % TILES_K
     columns = tile_k * 256 + tl.arange(0, 256)
     x = tl.load(a_ptr + (rows * K + columns), (rows < m) & (columns < K), other=0)
-    packed, scales = tl_quantize(x, NATIVE)
+    packed, scales = tl_quantize(x, FP4_CONVERSION)
     packed = tl.where(scales[:, :, None] == 255, 0, packed.reshape(ROWS, 8, 16)).reshape(ROWS, 128)
     pairs = tile_k * 128 + tl.arange(0, 128)
     tl.store(packed_ptr + (rows * (K // 2) + pairs), packed, (rows < m) & (pairs < K // 2))
     tl.store(scale_ptr + tl_scale_offset(rows, tile_k * 8 + tl.arange(0, 8), K), scales)
 
 
-@functools.lru_cache(maxsize=256)
-def describe_quantize(m: int, k: int, native: bool) -> TritonPlan:
+def describe_quantize(m: int, k: int, gpu: Capabilities) -> TritonPlan:
     """The launch that turns `a` into `a_q` and `a_scale_sh`."""
     scale_shape, rows = shuffled_scale_shape(m, k), 16
     launch = TritonLaunch(
         mxfp4_quantize_kernel,
         scale_shape[0] // rows * ceil_div(k, 256),
         {"a_ptr": "a", "packed_ptr": "a_q", "scale_ptr": "a_scale_sh"},
-        {"m": m, "K": k, "ROWS": rows, "NATIVE": native},
+        {"m": m, "K": k, "ROWS": rows, "FP4_CONVERSION": gpu.fp4_conversion},
         {**TRITON_OPTIONS, "num_warps": 4},
     )
     return TritonPlan(
@@ -51,10 +48,3 @@ def describe_quantize(m: int, k: int, native: bool) -> TritonPlan:
         {"a_q": ((m, k // 2), torch.uint8), "a_scale_sh": (scale_shape, torch.uint8)},
         (launch,),
     )
-
-
-def triton_quantize(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """bf16 `[M, K]` to packed `[M, K/2]` and shuffled scales, padded with 0."""
-    native = target_of(a.device).kind == "gfx950"
-    buffers = describe_quantize(a.shape[0], a.shape[1], native).run(a)
-    return buffers["a_q"], buffers["a_scale_sh"]

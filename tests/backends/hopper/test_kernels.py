@@ -20,6 +20,7 @@ from mxfp4_mm.backends.hopper.launch import builds_of, plan_hopper
 RAGGED_K = 2880  # not a multiple of any step, and long enough to refill most rings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", hopper_variants(RAGGED_K), ids=repr)
 def test_each_variant_compiles(config):
     for build in builds_of(config, RAGGED_K):
@@ -54,27 +55,37 @@ def test_the_selection_picks_the_kernels_that_were_timed(shape, kernel):
 def test_a_changed_source_is_compiled_again(monkeypatch, tmp_path):
     sources = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "sources")
     monkeypatch.setattr(compiler, "SOURCE_FOLDER", sources)
-    monkeypatch.setenv("MXFP4_CACHE_DIR", str(tmp_path / "cache"))
     compiled = []
     monkeypatch.setattr(compiler, "compile_cubin", lambda b: compiled.append(b) or (b"code", ""))
     build = builds_of(DirectConfig(8, 16, 8), 64)[0]
     for name in ("selection.py", "direct.cu", "format.cuh"):
         (sources / name).write_text("changed")
-        compiler.cached_cubin(build)
+        compiler.cached_cubin(build, tmp_path / "cache")
     assert len(compiled) == 3
 
 
 def test_the_disk_cache_is_used_and_repairs_itself(monkeypatch, tmp_path):
-    monkeypatch.setenv("MXFP4_CACHE_DIR", str(tmp_path / "cache"))
     compiled = []
     monkeypatch.setattr(compiler, "compile_cubin", lambda b: compiled.append(b) or (b"code", ""))
     build = builds_of(DirectConfig(8, 16, 8), 64)[0]
-    assert compiler.cached_cubin(build) == compiler.cached_cubin(build) == b"code"
+    assert (
+        compiler.cached_cubin(build, tmp_path / "cache")
+        == compiler.cached_cubin(build, tmp_path / "cache")
+        == b"code"
+    )
     assert len(compiled) == 1
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert compiler.cached_cubin(build) == b"code"
+    assert compiler.cached_cubin(build, tmp_path / "cache") == b"code"
     assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "compile_cubin", lambda build: (b"code", ""))
+    (tmp_path / "file").touch()
+    build = builds_of(DirectConfig(8, 16, 8), 64)[0]
+    with pytest.warns(UserWarning, match="cannot cache kernels in .*; set MXFP4_CACHE_DIR"):
+        assert compiler.cached_cubin(build, tmp_path / "file" / "cache") == b"code"
 
 
 @pytest.mark.parametrize(

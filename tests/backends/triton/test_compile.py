@@ -12,18 +12,18 @@ pytest.importorskip("triton")
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mxfp4_mm.backends.triton.backend import tiled_config
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
 from mxfp4_mm.backends.triton.inspection import (
-    GFX950,
     assembly_instructions,
-    compile_launch,
     inspect_shape,
     summarize,
 )
 from mxfp4_mm.backends.triton.launch import describe_fused
-from mxfp4_mm.backends.triton.two_stage import describe_tiled_gemm, nearest_triton_tile
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
+from mxfp4_mm.target import Target
+from tests.helpers import GFX950, NVIDIA
 
 leaderboard_triton = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="counts hold for the leaderboard's Triton 3.6"
@@ -42,7 +42,7 @@ RANK_8 = {
 
 
 def inspect_default(shape):
-    return inspect_shape(shape, default_fused_config(shape, native=True))
+    return inspect_shape(shape, default_fused_config(shape, GFX950))
 
 
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
@@ -91,7 +91,7 @@ def test_tuner_options_stay_native_on_ragged_shapes(config):
 @pytest.mark.parametrize(
     ("shape", "config"),
     [
-        (Shape(16, 2112, 7168), default_fused_config(Shape(16, 2112, 7168), native=True)),
+        (Shape(16, 2112, 7168), default_fused_config(Shape(16, 2112, 7168), GFX950)),
         (Shape(1, 16, 64), FusedConfig(quantize_once=True)),
         (Shape(2**25 - 16, 64, 64), FusedConfig()),  # over 2 GiB, which rules out buffer loads
     ],
@@ -102,7 +102,7 @@ def test_inspect_compiles_what_a_launch_would(shape, config, monkeypatch):
     driver = SimpleNamespace(
         get_current_device=lambda: "pretend",
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget(*GFX950),
+        get_current_target=lambda: GPUTarget("hip", "gfx950", 64),
     )
     monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
     inspection = inspect_shape(shape, config)
@@ -118,24 +118,24 @@ def test_inspect_compiles_what_a_launch_would(shape, config, monkeypatch):
 
 def test_a_new_m_needs_no_new_kernel():
     config = FusedConfig(split_k=2, quantize_once=True)
-    plans = [describe_fused(Shape(m, 4096, 4096), config, native=True) for m in (1, 16, 37)]
+    plans = [describe_fused(Shape(m, 4096, 4096), config, GFX950) for m in (1, 16, 37)]
     for launches in zip(*(plan.launches for plan in plans), strict=True):
         assert "m" in launches[0].kernel.do_not_specialize
         assert len({repr(launch.values | {"m": 0}) for launch in launches}) == 1
 
 
+@pytest.mark.parametrize("arch", ["sm_86"])
 @pytest.mark.parametrize(
-    "plan",
-    [
-        describe_fused(shape, default_fused_config(shape, native=False), native=False)
-        for shape in (Shape(64, 7168, 2048), Shape(1000, 176, 832))
-    ]
-    + [describe_tiled_gemm(Shape(256, 3072, 1536), (256, 256), native=False)],
+    ("shape", "tile"),
+    [((64, 7168, 2048), None), ((1000, 176, 832), None), ((256, 3072, 1536), (256, 256))],
     ids=["fused", "quantize_once", "largest_tile"],
 )
-def test_software_kernels_fit_smaller_nvidia_gpus(plan):
-    for launch in plan.launches:
-        assert compile_launch(plan, launch, ("cuda", 86, 32)).metadata.shared <= 99 * 1024
+def test_software_kernels_fit_the_gpus_with_little_shared_memory(arch, shape, tile):
+    target = Target(torch.device("cuda"), "", arch, 100)
+    gpu = target.capabilities
+    config = tiled_config(tile, gpu) if tile else default_fused_config(Shape(*shape), gpu)
+    for kernel in inspect_shape(Shape(*shape), config, target).kernels:
+        assert kernel.metadata.shared <= {"sm_86": 99}[arch] * 1024
 
 
 @pytest.mark.parametrize(
@@ -148,19 +148,18 @@ def test_software_kernels_fit_smaller_nvidia_gpus(plan):
     ],
 )
 def test_aiter_tiles_reach_the_launch(tile, nearest):
-    assert nearest_triton_tile(tile) == nearest
-    (launch,) = describe_tiled_gemm(Shape(16, 2112, 7168), tile, native=False).launches
+    _, launch = describe_fused(Shape(16, 2112, 7168), tiled_config(tile, NVIDIA), NVIDIA).launches
     assert (launch.values["BLOCK_M"], launch.values["BLOCK_N"]) == nearest
 
 
 def test_a_tile_that_aiter_cannot_have_is_refused():
     with pytest.raises(InputError, match="got 0x128"):
-        nearest_triton_tile((0, 128))
+        tiled_config((0, 128), NVIDIA)
 
 
 def test_launches_that_would_overflow_are_refused():
     shape, config = Shape(32768, 32768, 1024), FusedConfig(64, 128)
-    describe_fused(shape, config, native=True)
+    describe_fused(shape, config, GFX950)
     for bad in (replace(config, split_k=2), FusedConfig(4, 32, num_warps=8)):
         with pytest.raises(InputError, match="larger tiles or a smaller split_k"):
-            describe_fused(shape, bad, native=True)
+            describe_fused(shape, bad, GFX950)

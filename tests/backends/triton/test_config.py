@@ -7,14 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxfp4_mm.backends.triton.config import (
-    FusedConfig,
-    default_fused_config,
-    fused_candidates,
-    fused_k_schedule,
-)
+from mxfp4_mm.backends.triton.candidates import fused_candidates
+from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config, fused_k_schedule
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, MAX_ELEMENTS, TASK_SHAPES, Shape
+from tests.helpers import GFX950, GPUS, NVIDIA
 
 sizes = st.integers(0, 12).flatmap(lambda bits: st.integers(1, 1 << bits))
 shapes = st.builds(lambda m, n, k: Shape(m, 16 * n, 64 * k), sizes, sizes, sizes).filter(
@@ -31,7 +28,7 @@ def test_the_stored_fields_keep_their_names():
 
 
 def test_settings_survive_json_and_repr():
-    for config in fused_candidates(Shape(16, 2112, 7168), native=True):
+    for config in fused_candidates(Shape(16, 2112, 7168), GFX950):
         assert FusedConfig(**json.loads(json.dumps(asdict(config)))) == config
         assert eval(repr(config)) == config
 
@@ -56,10 +53,10 @@ def test_absurd_tiles_are_refused_before_compiling():
         FusedConfig(128, 512, 2048, unroll_k=16)
 
 
-@given(shapes, st.booleans())
-def test_candidates_are_valid_and_cover_k_with_no_idle_workgroup(shape, native):
-    candidates = fused_candidates(shape, native)
-    assert default_fused_config(shape, native) in candidates[:3]
+@given(shapes, st.sampled_from(GPUS))
+def test_candidates_are_valid_and_cover_k_with_no_idle_workgroup(shape, gpu):
+    candidates = fused_candidates(shape, gpu)
+    assert default_fused_config(shape, gpu) in candidates[:3]
     assert len(set(candidates)) == len(candidates) <= 60
     for config in candidates:
         split, trips, unroll = fused_k_schedule(shape.k, config)
@@ -69,22 +66,22 @@ def test_candidates_are_valid_and_cover_k_with_no_idle_workgroup(shape, native):
         assert split * shape.m * shape.n <= MAX_ELEMENTS
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_the_tuner_varies_every_setting(native):
-    candidates = fused_candidates(Shape(16, 2112, 7168), native)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.kind)
+def test_the_tuner_varies_every_setting(gpu):
+    candidates = fused_candidates(Shape(16, 2112, 7168), gpu)
     fixed = [f.name for f in fields(FusedConfig) if len({vars(c)[f.name] for c in candidates}) == 1]
-    assert fixed == ([] if native else ["waves_per_eu"])
+    assert fixed == (["waves_per_eu"] * (gpu is NVIDIA))
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_few_settings_serve_every_m(native):
-    configs = {default_fused_config(Shape(m, 4096, 4096), native) for m in range(1, 5000)}
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.kind)
+def test_few_settings_serve_every_m(gpu):
+    configs = {default_fused_config(Shape(m, 4096, 4096), gpu) for m in range(1, 5000)}
     assert len(configs) <= 10
 
 
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
 def test_task_shapes_need_one_round_of_an_mi355x(shape):
-    config = default_fused_config(shape, native=True)
+    config = default_fused_config(shape, GFX950)
     split, trips, _ = fused_k_schedule(shape.k, config)
     assert -(-shape.m // config.block_m) * -(-shape.n // config.block_n) * split <= 256
     assert trips == 1
@@ -102,9 +99,9 @@ def test_the_tuner_starts_with_what_was_measured_on_hardware():
     ]
     for shape, rows in zip(BENCHMARK_SHAPES, measured, strict=True):
         first = [FusedConfig(*row[:6], split_k=row[6], weight_cache_hint=row[7]) for row in rows]
-        candidates = fused_candidates(shape, native=True)
+        candidates = fused_candidates(shape, GFX950)
         assert candidates[: len(rows)] == first
-        assert default_fused_config(shape, native=True) in candidates[: len(rows) + 1]
+        assert default_fused_config(shape, GFX950) in candidates[: len(rows) + 1]
 
 
 def test_importing_the_settings_leaves_triton_alone():

@@ -10,13 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mxfp4_mm import target as devices
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.layouts import shuffled_scale_shape
 from mxfp4_mm.problem import Problem, Settings, TuningKey
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
-from mxfp4_mm.target import Target
+from mxfp4_mm.target import Target, target_of
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -67,6 +66,13 @@ def plan_of(target, strategy, shape, option):
     return plan_strategy(strategy, Problem(shape, target, settings))
 
 
+def meta_operands(m, n, k):
+    a = torch.empty((m, k), dtype=torch.bfloat16, device="meta")
+    return a, *(
+        a.new_empty(s, dtype=torch.uint8) for s in ((n, k // 2), shuffled_scale_shape(n, k))
+    )
+
+
 def digest_of_launches(monkeypatch, arch, call):
     """Take Triton's own path from arguments to a kernel, with a driver that claims `arch`."""
     driver = SimpleNamespace(
@@ -100,13 +106,9 @@ def assert_emulated(name, digest):
 def test_the_code_is_what_was_emulated(monkeypatch, case):
     arch, strategy, (m, n, k), option = case
     target = Target(torch.device("meta"), "", arch, 256)
-    monkeypatch.setattr(devices, "probe_device", lambda device: target)
-    devices.target_of.cache_clear()
-    a = torch.empty((m, k), dtype=torch.bfloat16, device="meta")
-    weight = [a.new_empty(s, dtype=torch.uint8) for s in ((n, k // 2), shuffled_scale_shape(n, k))]
+    a, *weight = meta_operands(m, n, k)
     plan = plan_of(target, strategy, Shape(m, n, k), option)
     digest = digest_of_launches(monkeypatch, arch, lambda: plan.run(a, *weight))
-    devices.target_of.cache_clear()
     assert_emulated(name_of(case), digest)
 
 
@@ -127,7 +129,7 @@ def test_the_pinned_code_is_exact(case):
     from tests.helpers import operands
 
     inputs = operands(*case[2])
-    target = devices.target_of(inputs[0].device)
+    target = target_of(inputs[0].device)
     if target.arch != case[0]:
         pytest.skip(f"needs a {case[0]}")
     assert torch.equal(plan_of(target, *case[1:]).run(*inputs), exact_gemm(*inputs))

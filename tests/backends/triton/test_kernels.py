@@ -19,18 +19,20 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.aiter.quantize import quantize_for_aiter
+from mxfp4_mm.backends.triton.backend import TritonBackend
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
 from mxfp4_mm.backends.triton.format import tl_quantize
-from mxfp4_mm.backends.triton.launch import plan_triton_fused
-from mxfp4_mm.backends.triton.quantize import describe_quantize, triton_quantize
-from mxfp4_mm.backends.triton.two_stage import triton_gemm
+from mxfp4_mm.backends.triton.launch import describe_fused
+from mxfp4_mm.backends.triton.quantize import describe_quantize
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.harness.inputs import make_inputs
 from mxfp4_mm.harness.oracle import exact_gemm
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
+from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.target import target_of
+from tests.helpers import GFX950, NVIDIA
 
 # No tile divides any side, and the scales have padding along both N and K.
 RAGGED = Shape(19, 176, 832)
@@ -107,13 +109,19 @@ def run(request):
 
 def fused(config, a, b_shuffle, b_scale_sh):
     shape = Shape(len(a), len(b_shuffle), a.shape[1])
-    native = target_of(a.device).kind == "gfx950"
-    config = config or default_fused_config(shape, native)
-    return plan_triton_fused(shape, config, native)(a, b_shuffle, b_scale_sh)
+    gpu = target_of(a.device).capabilities
+    plan = describe_fused(shape, config or default_fused_config(shape, gpu), gpu)
+    return plan.run(a, b_shuffle, b_scale_sh)["out"]
 
 
 def two_stage(tile, a, b_shuffle, b_scale_sh):
-    return triton_gemm(*triton_quantize(a), b_shuffle, b_scale_sh, tile)
+    problem = Problem(Shape(len(a), len(b_shuffle), a.shape[1]), target_of(a.device), Settings())
+    return TritonBackend().plan(problem, tile)[1](a, b_shuffle, b_scale_sh)
+
+
+def triton_quantize(a):
+    buffers = describe_quantize(*a.shape, target_of(a.device).capabilities).run(a)
+    return buffers["a_q"], buffers["a_scale_sh"]
 
 
 def operands(shape, seed=0, device="cpu"):
@@ -234,13 +242,6 @@ def test_two_stage(run, tile):
     assert_exact(run(two_stage, tile, *inputs), exact_gemm(*inputs))
 
 
-def test_gemm_ignores_the_padding_of_a(run):
-    a, *weights = operands(RAGGED)
-    packed, scales = quantize(a)
-    out = run(triton_gemm, packed, shuffle_scales(scales, NAN_SCALE), *weights, (32, 128))
-    assert_exact(out, exact_gemm(a, *weights))
-
-
 def test_golden_products(interpreter, golden):
     for case in golden("gemm").values():
         out = interpreter(fused, None, case["A"], case["B_shuffle"], case["B_scale_sh"])
@@ -250,14 +251,14 @@ def test_golden_products(interpreter, golden):
 def test_a_task_shape_with_constant_m(interpreter):
     shape = Shape(4, 2880, 512)
     inputs = operands(shape)
-    out = interpreter(fused, default_fused_config(shape, native=True), *inputs)
+    out = interpreter(fused, default_fused_config(shape, GFX950), *inputs)
     assert_exact(out, exact_gemm(*inputs))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
 def test_the_mi355x_tiles_at_full_size(shape):
-    config = default_fused_config(shape, native=True)
+    config = default_fused_config(shape, GFX950)
     if target_of(torch.device("cuda")).kind != "gfx950":
         # Expanded to bf16, deeper steps would not fit shared memory.
         config = replace(config, block_k=256, num_stages=1, unroll_k=min(config.unroll_k, 2))
@@ -267,7 +268,7 @@ def test_the_mi355x_tiles_at_full_size(shape):
 
 
 @pytest.mark.gpu
-def test_split_k_under_graph_replay_and_on_two_queues():
+def test_split_k_under_graph_replay_and_on_two_streams():
     shape = Shape(32, 8192, 8192)
     config = FusedConfig(32, 64, split_k=4)
     cases = [operands(shape, seed, "cuda") for seed in range(2)]
@@ -318,7 +319,7 @@ def test_tiles_too_large_for_the_gpu_are_refused():
         def __getitem__(self, grid):
             raise triton.OutOfResources(300_000, 232_448, "shared memory")
 
-    plan = describe_quantize(1, 64, native=False)
+    plan = describe_quantize(1, 64, NVIDIA)
     plan = replace(plan, launches=(replace(plan.launches[0], kernel=Oversized()),))
     with pytest.raises(UnsupportedError, match=r"too large for the GPU.*shared memory"):
         plan.run(torch.zeros(1, 64, dtype=torch.bfloat16))

@@ -1,0 +1,9 @@
+import tomllib
+
+from tests.conftest import ROOT
+
+
+def test_the_wheel_lists_every_folder():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT) for path in (ROOT / "mxfp4_mm").rglob("*.py")}
+    assert {".".join(folder.parts) for folder in folders} | {"mxfp4_mm.strategies"} == set(listed)
