@@ -67,6 +67,18 @@ def _encode(spec: TensorMap, address: int) -> bytes:
 
 
 @functools.cache
+def _address_is_first_word() -> bool:
+    """Whether a tensor map's address can be set like any pointer argument, by writing one word.
+
+    That layout is not documented, so it is confirmed against the driver's own encoding. Where it
+    does not hold, cuTensorMapReplaceAddress is used, which took 0.4 µs more a map on an H100.
+    """
+    addresses = 0x200, 0x7FFF_FFFF_FDF0
+    maps = [_encode(TensorMap(2, (64, 64), (128,), (64, 8), True), at) for at in addresses]
+    return maps == [address.to_bytes(8, "little") + maps[0][8:] for address in addresses]
+
+
+@functools.cache
 def _driver_library() -> Any:
     """For calls on every launch: cuda-bindings takes longer to convert arguments than to call."""
     return ctypes.CDLL("libcuda.so.1")
@@ -100,7 +112,8 @@ def bind_kernel(
     for word, size in zip(words[len(pointers) :], sizes, strict=True):
         word.value = size
     maps = [
-        ctypes.c_void_p(at) if spec else None for at, spec in zip(places, pointers, strict=False)
+        ctypes.c_void_p(at) if spec and not _address_is_first_word() else None
+        for at, spec in zip(places, pointers, strict=False)
     ]
     for place, spec in zip(places, pointers, strict=False):
         if spec:

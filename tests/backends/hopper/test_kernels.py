@@ -126,6 +126,14 @@ def test_each_variant_on_ragged_shapes_and_every_range(k, config):
 
 
 @pytest.mark.hopper
+def test_the_documented_way_to_set_a_tensor_maps_address(monkeypatch):
+    monkeypatch.setattr("mxfp4_mm.backends.hopper.driver._address_is_first_word", lambda: False)
+    inputs = operands(64, 128, 512)
+    run = plan_hopper(Shape(64, 128, 512), hopper_variants(512)[-1], inputs[0].device)
+    assert_right(run(*inputs), *inputs)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     "shape", [(64, 192, 32768), (2, 16 * 70000, 64), (600000, 16, 64)], ids=str
 )
