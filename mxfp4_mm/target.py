@@ -22,6 +22,7 @@ class Capabilities:
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
     "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True),
+    "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
     "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True),
     "sm_80": Capabilities("nvidia", "nvidia", 32, 99 << 10),  # and every later one not listed
 }

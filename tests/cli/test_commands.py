@@ -130,7 +130,7 @@ def test_a_shape_too_large_for_memory_is_refused(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("arch", "backend", "absent", "message"),
     [
-        ("gfx942", None, None, "needs a gfx950 GPU or an NVIDIA one from sm_80 on, got gfx942"),
+        ("gfx90a", None, None, "a gfx942 or an NVIDIA GPU from sm_80 on, got gfx90a"),
         ("sm_75", None, None, "got sm_75"),
         ("sm_80", "hopper", None, "needs an sm_90 GPU"),
         ("sm_90", "aiter", None, "no fused kernel"),

@@ -25,7 +25,7 @@ def amd_gpu(monkeypatch, tmp_path):
     return install
 
 
-@pytest.mark.parametrize(("version", "arch"), [(90500, "gfx950")])
+@pytest.mark.parametrize(("version", "arch"), [(90500, "gfx950"), (90402, "gfx942")])
 def test_check_does_not_pass_on_the_cpu_instead(cli, amd_gpu, monkeypatch, version, arch):
     amd_gpu(version)
     code, out, err = cli(*CHECK)

@@ -14,7 +14,7 @@ def triton_serves(target: Target) -> bool:
 def triton_refusal(problem: Problem) -> str | None:
     if not triton_serves(problem.target):
         return (
-            "the triton backend needs a gfx950 GPU or an NVIDIA one from sm_80 on, "
+            "the triton backend needs a gfx950, a gfx942 or an NVIDIA GPU from sm_80 on, "
             f"got {problem.target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
         )
     if not is_installed("triton"):

@@ -124,7 +124,7 @@ def test_a_new_m_needs_no_new_kernel():
         assert len({repr(launch.values | {"m": 0}) for launch in launches}) == 1
 
 
-@pytest.mark.parametrize("arch", ["sm_86"])
+@pytest.mark.parametrize("arch", ["sm_86", "gfx942"])
 @pytest.mark.parametrize(
     ("shape", "tile"),
     [((64, 7168, 2048), None), ((1000, 176, 832), None), ((256, 3072, 1536), (256, 256))],
@@ -135,7 +135,7 @@ def test_software_kernels_fit_the_gpus_with_little_shared_memory(arch, shape, ti
     gpu = target.capabilities
     config = tiled_config(tile, gpu) if tile else default_fused_config(Shape(*shape), gpu)
     for kernel in inspect_shape(Shape(*shape), config, target).kernels:
-        assert kernel.metadata.shared <= {"sm_86": 99}[arch] * 1024
+        assert kernel.metadata.shared <= {"sm_86": 99, "gfx942": 64}[arch] * 1024
 
 
 @pytest.mark.parametrize(

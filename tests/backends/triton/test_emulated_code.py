@@ -34,6 +34,10 @@ CASES = [
     *(("gfx950", "fused", RAGGED, option) for option in (None, *OPTIONS)),
     ("gfx950", "asm", RAGGED, None),
     ("gfx950", "default", Shape(300, 1008, 256), None),
+    ("gfx942", "fused", Shape(16, 2112, 7168), None),
+    ("gfx942", "fused", RAGGED, None),
+    ("gfx942", "asm", RAGGED, None),
+    ("gfx942", "default", Shape(300, 1008, 256), None),
 ]
 EMULATED = {
     "gfx950 fused 8x2112x7168": "2ac921a9a721eed4",
@@ -53,6 +57,10 @@ EMULATED = {
     "gfx950 asm 19x176x1856": "d2bf412e6d2d466e",
     "gfx950 default 300x1008x256": "e8f33a2fae029256",
     "gfx950 launch for aiter": "6816627c110bc1e9",
+    "gfx942 fused 16x2112x7168": "1f8ec587db0b8030",
+    "gfx942 fused 19x176x1856": "275a0069a68ce6f6",
+    "gfx942 asm 19x176x1856": "766c5b3a14624838",
+    "gfx942 default 300x1008x256": "6f0ff7beb8def12b",
 }
 
 
