@@ -1,19 +1,5 @@
 """The task's types, under the names that its eval.py and submissions import."""
 
-from typing import TypeAlias, TypedDict
+from mxfp4_mm.harness.task_files.task import TestSpec, input_t, output_t
 
-import torch
-
-from mxfp4_mm.harness.inputs import TaskInput
-
-input_t: TypeAlias = TaskInput  # (A, B, B_q, B_shuffle, B_scale_sh)
-output_t: TypeAlias = torch.Tensor  # bf16 [M, N]
-
-
-class TestSpec(TypedDict):
-    """The arguments of `reference.generate_input`."""
-
-    m: int
-    n: int
-    k: int
-    seed: int
+__all__ = ["TestSpec", "input_t", "output_t"]

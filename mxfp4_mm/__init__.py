@@ -6,15 +6,24 @@ from mxfp4_mm.format import dequantize, quantize
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.layouts import pack_weight
 from mxfp4_mm.ops import gemm
+from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.runtime.plugins import register_strategy
+from mxfp4_mm.strategies.base import Strategy
+
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",
     "MXFP4Linear",
     "Mxfp4Error",
+    "Plan",
+    "Problem",
+    "Strategy",
     "UnsupportedError",
     "capture_graphs",
     "dequantize",
     "gemm",
     "pack_weight",
     "quantize",
+    "register_strategy",
 ]

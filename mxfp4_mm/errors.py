@@ -1,4 +1,9 @@
-"""The errors that this package raises on purpose."""
+"""The errors that this package raises on purpose, and words for those that it meets."""
+
+import os
+import re
+import sysconfig
+import traceback
 
 
 class Mxfp4Error(Exception):
@@ -11,3 +16,33 @@ class InputError(Mxfp4Error, ValueError):
 
 class UnsupportedError(Mxfp4Error, RuntimeError):
     """The request is valid but cannot run on this machine."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation on a CPU as a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and re.search(
+        "out of memory|allocate memory", str(error)
+    )
+    return isinstance(error, MemoryError) or bool(said)
+
+
+def describe_error(error: BaseException) -> str:
+    """One line about an error in a user's code: what it is, and where it was raised."""
+    if isinstance(error, Mxfp4Error):
+        return str(error)
+    if isinstance(error, SystemExit):
+        return f"it exited early, with status {error.code or 0}"
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ".join(lines if len(lines) < 3 else [lines[0], "...", lines[-1]])[:400]
+    text = f"{type(error).__name__}: {text}".rstrip(": ")
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        text = f"it needs {error.name.split('.')[0]}, which is not installed ({text})"
+    ours = (
+        os.path.dirname(__file__),
+        "<",
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    return f"{text}, at {theirs[-1].filename} line {theirs[-1].lineno}" if theirs else text

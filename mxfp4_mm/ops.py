@@ -11,14 +11,14 @@ from mxfp4_mm.internals import in_dispatch_mode
 from mxfp4_mm.runtime.dispatch import run_gemm
 from mxfp4_mm.runtime.operands import check_operands
 from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.strategies.registry import strategy_named
 
 
 def _run(
     a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, strategy: str | None
 ) -> torch.Tensor:
     settings = current_settings()
-    return run_gemm(a, b_shuffle, b_scale_sh, strategy or settings.strategy, settings)
+    strategy = settings.strategy if strategy is None else strategy
+    return run_gemm(a, b_shuffle, b_scale_sh, strategy, settings)
 
 
 @torch.library.custom_op("mxfp4_mm::gemm", mutates_args=())
@@ -86,15 +86,15 @@ def gemm(
         a: bf16 `[..., K]`, with any strides.
         b_shuffle: `[N, K/2]` from `pack_weight`, as uint8 or float4_e2m1fn_x2.
         b_scale_sh: `[ceil256(N), ceil8(K/32)]` from `pack_weight`, as uint8 or float8_e8m0fnu.
-        strategy: a strategy's name. None takes MXFP4_STRATEGY, or else `auto`.
+        strategy: a strategy's name, or routes. None takes MXFP4_STRATEGY, or else `auto`.
         out: bf16 `[..., N]`, with any strides, to copy the result into.
 
     Returns:
         bf16 `[..., N]`: `out`, or a new contiguous tensor.
     """
     check_operands(a, b_shuffle, b_scale_sh)
-    if strategy is not None:
-        strategy = strategy_named(strategy).name
+    if not (strategy is None or isinstance(strategy, str)):
+        raise InputError(f"strategy: expected a name or routes, got {strategy!r}")
     if out is not None:
         shape = [*a.shape[:-1], b_shuffle.shape[0]]
         require_tensor("out", out, (torch.bfloat16,))

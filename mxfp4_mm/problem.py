@@ -45,6 +45,7 @@ class Settings:
     asm_tile: Tile = (32, 128)
     tile_rows: Sequence[TileRow] = ()
     tuned: Mapping[TuningKey, Any] = field(default_factory=dict)  # a kernel's configuration
+    winners: Mapping[TuningKey, str] = field(default_factory=dict)  # a strategy's name, for auto
     cache_dir: str | None = None  # for compiled kernels; None is the user's cache folder
 
 
@@ -69,6 +70,10 @@ class Problem:
     def tuning_key(self, backend: str) -> TuningKey:
         target = self.target
         return TuningKey(target.arch, target.compute_units, backend, self.shape, self.operation)
+
+    def race_key(self) -> TuningKey:
+        """A race of strategies holds only under the backend that the user named for it, if any."""
+        return self.tuning_key(self.settings.backend or "any")
 
 
 class Plan(NamedTuple):

@@ -1,4 +1,6 @@
-"""Pick a strategy by device and M."""
+"""The strategy that `tune` measured as the fastest, or else one by device and M."""
+
+import warnings
 
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
@@ -9,7 +11,7 @@ from mxfp4_mm.strategies.fused import FUSED
 LARGEST_FUSED_M = 256
 
 
-def auto_choice(problem: Problem) -> Strategy:
+def untuned_choice(problem: Problem) -> Strategy:
     shape, target, settings = problem
     if target.capabilities.vendor is None:
         return DEFAULT
@@ -21,6 +23,19 @@ def auto_choice(problem: Problem) -> Strategy:
     return next((choice for choice in choices if choice.refusal(problem) is None), choices[0])
 
 
+def auto_choice(problem: Problem) -> Strategy:
+    from mxfp4_mm.strategies.registry import STRATEGIES
+
+    name = problem.settings.winners.get(problem.race_key())
+    if name is not None and name != "auto":
+        reason = STRATEGIES[name].refusal(problem) if name in STRATEGIES else "it is not loaded"
+        if not reason:
+            return STRATEGIES[name]
+        message = f"auto cannot take {name}, the measured winner for {problem.shape}: {reason}"
+        warnings.warn(message, stacklevel=1)
+    return untuned_choice(problem)
+
+
 def auto_refusal(problem: Problem) -> str | None:
     return auto_choice(problem).refusal(problem)
 
@@ -29,4 +44,4 @@ def plan_auto(problem: Problem) -> Plan:
     return auto_choice(problem).plan(problem)
 
 
-AUTO = Strategy("auto", "a choice by device and M", auto_refusal, plan_auto)
+AUTO = Strategy("auto", "the measured winner, or a choice by device and M", auto_refusal, plan_auto)

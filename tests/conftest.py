@@ -1,5 +1,6 @@
 import functools
 import os
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+from mxfp4_mm.harness.worker import Runner, Worker
+from mxfp4_mm.runtime.plugins import PLUGINS
 from mxfp4_mm.runtime.variables import VARIABLES, forget_settings
+from mxfp4_mm.strategies.registry import STRATEGIES
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("MXFP4_GOLDEN_DIR", ROOT.parent / "shared" / "golden"))
-# `MXFP4_STRATEGY=asm pytest` puts that strategy through test_submission.py.
+# `MXFP4_STRATEGY=asm pytest tests/test_submission.py` puts that strategy through the task's shapes.
 USERS_VARIABLES = {name: os.environ[name] for name in VARIABLES if name in os.environ}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -57,6 +61,9 @@ def clean_environment(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     forget_settings()
+    yield
+    for name in [name for name, plugin in PLUGINS.items() if plugin.entry is None]:
+        del PLUGINS[name], STRATEGIES[name]  # from register_strategy
 
 
 @pytest.fixture
@@ -77,3 +84,22 @@ def cli(monkeypatch, capfd):
         return stop.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Run the workers' jobs here, where they see this test's patches and start at once."""
+    monkeypatch.setattr(Worker, "run", lambda self, *job: Runner().run(*job))
+
+
+@pytest.fixture
+def plugin(monkeypatch, tmp_path):
+    """`plugin(name, text)` writes a file and adds it to MXFP4_PLUGINS."""
+
+    def add(name, text):
+        (path := tmp_path / name).write_text(textwrap.dedent(text))
+        listed = os.environ.get("MXFP4_PLUGINS", "")
+        monkeypatch.setenv("MXFP4_PLUGINS", f"{listed}{os.pathsep}{path}")
+        return path
+
+    return add

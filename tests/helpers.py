@@ -31,3 +31,18 @@ def operands(m, n, k, seed=0, device=None):
 def assert_right(result, *inputs):
     comparison = compare(result, exact_gemm(*inputs))
     assert comparison.passed, comparison.details
+
+
+def plugin_source(name, body="pass"):
+    """A strategy that runs the statement `body` in each call, and then gives the right result."""
+    return f"""
+import os, time, torch
+from mxfp4_mm import Plan, Strategy
+from mxfp4_mm.backends.torch_backend import torch_gemm
+
+def run(a, b, scales):
+    {body}
+    return torch_gemm(a, b, scales)
+
+MINE = Strategy("{name}", "", lambda _: None, lambda _: Plan("{name}", "torch", "mine", run))
+"""

@@ -13,6 +13,7 @@ from tests.helpers import assert_right
 transformers = pytest.importorskip("transformers", reason="needs the example extra")
 
 
+@pytest.mark.slow
 def test_every_swapped_layer_matches_the_reference():
     example = runpy.run_path(str(ROOT / "examples" / "swap_linear_layers.py"))
     try:

@@ -131,6 +131,7 @@ def test_inference_mode_on_and_off(strategy):
     assert torch.equal(gemm(*inputs, strategy=strategy), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_ten_thousand_calls_over_200_shapes_leave_nothing_behind(device):
     weights = [operands(1, n, 64, device=device)[1:] for n in (16, 32)]

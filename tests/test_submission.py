@@ -13,8 +13,8 @@ from mxfp4_mm.harness.compare import compare
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.shapes import TASK_SEEDS, TASK_SHAPES
-from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.shapes import TASK_SEEDS
+from mxfp4_mm.strategies.registry import strategy_named
 from mxfp4_mm.target import target_of
 from reference import check_implementation, generate_input, ref_kernel
 from submission import custom_kernel
@@ -22,11 +22,11 @@ from tests.conftest import ROOT
 
 
 @pytest.fixture
-def selected(users_environment):
+def selected(users_environment, shape):
     settings = current_settings()
-    problem = Problem(TASK_SHAPES[0], target_of(default_device()), settings)
-    if reason := STRATEGIES[settings.strategy].refusal(problem):
-        pytest.fail(f"{settings.strategy} cannot run here: {reason}")
+    problem = Problem(shape, target_of(default_device()), settings)
+    if reason := strategy_named(settings.strategy).refusal(problem):
+        pytest.fail(f"{settings.strategy} cannot run {shape} here: {reason}", pytrace=False)
 
 
 @pytest.mark.parametrize(("shape", "seed"), TASK_SEEDS.items(), ids=map(str, TASK_SEEDS))

@@ -1,26 +1,27 @@
 """The one-file submission: what its settings reach on an MI355X, with those settings baked in."""
 
+import ast
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass, replace
-from typing import Any
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.backends.kernels import KERNELS
-from mxfp4_mm.bundling.flatten import PACKAGE, Flattener
+from mxfp4_mm.bundling.expressions import Expression, source_of
+from mxfp4_mm.bundling.flatten import PACKAGE, Flattener, module_path
 from mxfp4_mm.bundling.scopes import Origin
-from mxfp4_mm.bundling.server_rules import HEADER
+from mxfp4_mm.bundling.seal import seal
 from mxfp4_mm.errors import InputError
+from mxfp4_mm.files import read_text
 from mxfp4_mm.problem import Settings
-from mxfp4_mm.strategies.base import Strategy
-from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.runtime.plugins import PLUGINS
+from mxfp4_mm.strategies.registry import STRATEGIES, routes_named
 from mxfp4_mm.target import MI355X
 
-OPENING = (
-    '"""A submission for amd-mxfp4-mm, written by `mxfp4-mm bundle`. '
-    'Its settings are at the end."""'
-)
+SUPPLIED_MODULES = ("task", "reference", "utils")
 _PREAMBLE = """\
 import os
 import sys
@@ -28,90 +29,134 @@ import sys
 if "torch" not in sys.modules:  # HIP reads this when it starts, which it cannot have done yet
     os.environ.setdefault("HIP_FORCE_DEV_KERNARG", "1")"""
 
+_REGISTRIES, _ENTRY, _STANDINS = "bundle_registries", "bundle_entry", f"{PACKAGE}.bundling.standins"
+_NAMED = Origin(f"{PACKAGE}.strategies.registry", "strategy_named")
 _REPLACEMENTS = {
     Origin(f"{PACKAGE}.{module}", name): Origin(new_module, name)
     for module, name, new_module in (
-        ("backends.choice", "BACKENDS", "registries"),
-        ("backends.kernels", "KERNELS", "registries"),
-        ("strategies.registry", "STRATEGIES", "registries"),
-        ("backends.capture", "recording", f"{PACKAGE}.bundling.standins"),
-        ("backends.capture", "unless_capturing", f"{PACKAGE}.bundling.standins"),
-        ("strategies.registry", "strategy_named", f"{PACKAGE}.bundling.standins"),
+        ("backends.choice", "BACKENDS", _REGISTRIES),
+        ("backends.kernels", "KERNELS", _REGISTRIES),
+        ("strategies.registry", "STRATEGIES", _REGISTRIES),
+        ("runtime.variables", "current_settings", _REGISTRIES),
+        ("backends.capture", "recording", _STANDINS),
+        ("backends.capture", "unless_capturing", _STANDINS),
+        ("runtime.plugins", "register_strategy", _STANDINS),
+        ("ops", "gemm", _STANDINS),
     )
 }
 
 
-def _source_of(value: Any, indent: str = "") -> str:
-    """An expression for `value`. Plain values go through `repr`, so a user's text stays text."""
-    if isinstance(value, Strategy):
-        return _global_holding(value)
-    if isinstance(value, str) and re.fullmatch(r"[\w.,:-]*", value, re.ASCII):
-        return f'"{value}"'
-    if callable(value):
-        return f"{value.__module__}.{value.__qualname__}"
-    deeper, opening, closing = indent + "    ", f"{_source_of(type(value))}(", ")"
-    if is_dataclass(value):
-        defaults = {f.name: f.default for f in fields(value) if f.default is not MISSING}
-        changed = {k: v for k, v in vars(value).items() if defaults.get(k, MISSING) != v != {}}
-        items = [f"{name}={_source_of(item, deeper)}" for name, item in changed.items()]
-    elif hasattr(value, "_fields"):
-        given = [
-            k for k in value._fields if value._field_defaults.get(k, MISSING) != getattr(value, k)
-        ]
-        items = [f"{name}={_source_of(getattr(value, name), deeper)}" for name in given]
-    elif isinstance(value, Mapping):
-        items = [f"{_source_of(k, deeper)}: {_source_of(v, deeper)}" for k, v in value.items()]
-        opening, closing = "{", "}"
-    elif isinstance(value, tuple):
-        items, opening = [_source_of(item, deeper) for item in value], "("
-    elif type(value).__module__ == "builtins":
-        return repr(value)
-    else:
-        items = []  # a backend, which has no state
-    if len(items) > 3 or any("\n" in item or len(item) > 70 for item in items):
-        return "\n".join([opening, *(f"{deeper}{item}," for item in items), indent + closing])
-    return opening + ", ".join(items) + "," * (opening == "(" and len(items) == 1) + closing
+class Bundle(NamedTuple):
+    text: str
+    settings: Settings  # as they are baked in
+    strategies: list[str]
+    names: dict[str, str]  # what the file calls each of the package's globals that it has
+    libraries: set[str]  # that it imports at the top
 
 
-def _global_holding(strategy: Strategy) -> str:
-    for module in sorted(name for name in sys.modules if name.startswith(f"{PACKAGE}.strategies.")):
-        for name, value in vars(sys.modules[module]).items():
-            if value is strategy:
-                return f"{module}.{name}"
-    raise InputError(f"cannot bundle strategy {strategy.name}: no module has it at its top level")
-
-
-def _flatten(settings: Settings) -> Flattener:
-    kernels = (kernel for kernel in KERNELS if kernel.serves(MI355X))
-    registries = {
-        "KERNELS": tuple(replace(kernel, candidates=None, precompile=None) for kernel in kernels),
-        "BACKENDS": {k: v for k, v in BACKENDS.items() if settings.backend in (None, k)},
-        "STRATEGIES": {settings.strategy: STRATEGIES[settings.strategy]},
-    }
-    generated = {
-        "registries": f"import {PACKAGE}\n"
-        + "\n\n".join(f"{name} = {_source_of(value)}" for name, value in registries.items()),
-        "settings": f"import {PACKAGE}\nSETTINGS = {_source_of(settings)}\n"
-        f"def custom_kernel(data):\n    return {PACKAGE}.runtime.dispatch.run_task(data, SETTINGS)",
-    }
-    return Flattener(generated, [], lambda name: name.split(".")[0] == PACKAGE, _REPLACEMENTS)
-
-
-def bundled_settings(settings: Settings) -> Settings:
-    """`settings` without what a bundle for them has no use for."""
-    backends = {kernel.backend for kernel in KERNELS if kernel.serves(MI355X)}
-    if settings.backend not in (None, *backends, *BACKENDS):
-        raise InputError(f"MXFP4_BACKEND: a bundle has no {settings.backend} backend; unset it")
-    bare = replace(settings, tile_rows=(), tuned={}, cache_dir=None)
-    reached = _flatten(bare)
-    tuned = {key: settings.tuned[key] for key in sorted(settings.tuned) if key.backend in backends}
-    return replace(
-        bare,
-        tile_rows=tuple(settings.tile_rows) if reached.reads("tile_rows") else (),
-        tuned=tuned if reached.reads("tuned") else {},
+def _holder(name: str) -> str | None:
+    """The global that holds a strategy, as `module.name`. A plug-in may register it without one."""
+    own = sorted(module for module in sys.modules if module.startswith(f"{PACKAGE}.strategies."))
+    for module in [PLUGINS[name].module] if name in PLUGINS else own:
+        if module == "__main__" or module_path(module) is None:
+            break
+        for variable, value in vars(sys.modules[module]).items():
+            if value is STRATEGIES[name]:
+                return f"{module}.{variable}"
+    if name in PLUGINS and PLUGINS[name].entry:
+        return None
+    raise InputError(
+        f"cannot bundle strategy {name}: no importable module holds it at its top level; "
+        "put it in a file, and name that file in MXFP4_PLUGINS"
     )
 
 
-def make_bundle(settings: Settings) -> str:
-    """The file's text, for the result of `bundled_settings`. Equal settings give equal text."""
-    return "\n".join([*HEADER, OPENING, "", _flatten(settings).text(_PREAMBLE, "triton")])
+def _names_in_source(module: str) -> set[str]:
+    """The strategies that a plug-in may call, since it has their names as strings."""
+    path = module_path(module)
+    tree = ast.parse(read_text(path, "the plug-in") if path else "")
+    texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    parts = (re.split("[,:]", text.lower()) for text in texts if isinstance(text, str))
+    names = [{part.strip() for part in each} for each in parts]
+    # Routes leave the rest to auto.
+    rest = {"auto" for each in names if len(each) > 1 and each & STRATEGIES.keys()}
+    return rest.union(*names) & STRATEGIES.keys()
+
+
+def _is_joined(name: str, plugins: list[str]) -> bool:
+    """The package, each plug-in's own package, and the modules that lie beside a plug-in's file."""
+    top = name.split(".")[0]
+    if top in (PACKAGE, *(plugin.split(".")[0] for plugin in plugins)):
+        return True
+    if not plugins or not top.isidentifier() or top in SUPPLIED_MODULES:
+        return False
+    folders = {path.parent for plugin in plugins if (path := module_path(plugin))}
+    folders.discard(Path(sysconfig.get_path("purelib")))
+    return (path := module_path(top)) is not None and path.parent in folders
+
+
+def _flatten(settings: Settings, names: list[str]) -> Flattener:
+    holders = {name: _holder(name) for name in names}
+    plugins = list(dict.fromkeys(PLUGINS[name].module for name in names if name in PLUGINS))
+    kernels = (kernel for kernel in KERNELS if kernel.serves(MI355X))
+    tables = {
+        "KERNELS": tuple(replace(kernel, candidates=None, precompile=None) for kernel in kernels),
+        "BACKENDS": {k: v for k, v in BACKENDS.items() if plugins or settings.backend in (None, k)},
+        "STRATEGIES": {name: Expression(holders[name]) for name in names if name not in PLUGINS},
+    }
+    registries = [f"import {PACKAGE}, {_ENTRY}"]
+    registries += [f"{name} = {source_of(table)}\n" for name, table in tables.items()]
+    registries += [f"def current_settings():\n    return {_ENTRY}.SETTINGS"]
+
+    table = f"{PACKAGE}.strategies.registry.STRATEGIES"
+    entry = [f"import {', '.join([PACKAGE, *plugins])}"]
+    entry += [
+        f"{table}[{source_of(n)}] = {holders[n]}" for n in names if n in PLUGINS and holders[n]
+    ]
+    replacements = dict(_REPLACEMENTS)
+    if not plugins:  # which may ask for any routes, and so need them parsed
+        replacements[_NAMED] = Origin(_STANDINS, _NAMED.name)
+        if len(routes := routes_named(settings.strategy)) > 1:
+            strategy = f"{PACKAGE}.strategies.routes.routed(ROUTES, {table})"
+            entry += [f"ROUTES = {source_of(routes)}"]
+            entry += [f"{table}[{source_of(settings.strategy)}] = {strategy}"]
+    entry += [f"\nSETTINGS = {source_of(settings)}", "def custom_kernel(data):"]
+    entry += [f"    return {PACKAGE}.runtime.dispatch.run_task(data, SETTINGS)"]
+    generated = {_REGISTRIES: "\n".join(registries), _ENTRY: "\n".join(entry)}
+    return Flattener(generated, plugins, lambda name: _is_joined(name, plugins), replacements)
+
+
+def make_bundle(settings: Settings) -> Bundle:
+    """Equal settings give equal text."""
+    backends = {kernel.backend for kernel in KERNELS if kernel.serves(MI355X)}
+    if settings.backend not in (None, *backends, *BACKENDS):
+        raise InputError(f"MXFP4_BACKEND: a bundle has no {settings.backend} backend; unset it")
+    race = settings.backend or "any"
+    winners = {key: name for key, name in sorted(settings.winners.items()) if key.backend == race}
+    names = {route.strategy for route in routes_named(settings.strategy)}
+    while True:
+        more = set(winners.values()) if "auto" in names else set()
+        if missing := more - STRATEGIES.keys():
+            raise InputError(
+                f"cannot bundle auto: its measured winner {min(missing)} is not loaded; "
+                "name that plug-in in MXFP4_PLUGINS, or tune again"
+            )
+        more = more.union(*(_names_in_source(PLUGINS[n].module) for n in names & PLUGINS.keys()))
+        if more <= names:
+            break
+        names |= more
+
+    # The tables go in only where the code that is reached reads them.
+    bare = replace(settings, tile_rows=(), tuned={}, winners={}, cache_dir=None)
+    reads = _flatten(bare, sorted(names)).reads
+    tuned = {key: settings.tuned[key] for key in sorted(settings.tuned) if key.backend in backends}
+    baked = replace(
+        bare,
+        tile_rows=tuple(settings.tile_rows) if reads("plan_from_table") else (),
+        tuned=tuned if reads("tuned") else {},
+        winners=winners if "auto" in names else {},
+    )
+    flat = _flatten(baked, sorted(names))
+    text = seal(flat.text(_PREAMBLE, optional="triton"))
+    ours = {o.name: new for o, new in flat.names.items() if o.name and o.module.startswith(PACKAGE)}
+    return Bundle(text, baked, sorted(names), ours, flat.libraries())

@@ -81,6 +81,10 @@ class Flattener:
     def _is_users(self, name: str) -> bool:
         return name.split(".")[0] != PACKAGE and name not in self._generated
 
+    def libraries(self) -> set[str]:
+        """The packages that the text imports at its top."""
+        return {o.module.split(".")[0] for o in self.names if o.module not in self._modules}
+
     def _module(self, name: str) -> Module:
         if name not in self._modules:
             source, package = self._generated.get(name), ""

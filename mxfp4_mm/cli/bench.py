@@ -1,122 +1,95 @@
 """`mxfp4-mm bench`."""
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Annotated
 
-import torch
 import typer
 
-from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_json, print_table
-from mxfp4_mm.cli.plot import require_plot, save_plot
-from mxfp4_mm.cli.runs import (
-    Checked,
-    Report,
-    StrategyOption,
-    checked_runs,
-    exit_code,
-    problems_found,
+from mxfp4_mm.cli.common import (
+    JsonOption,
+    ShapesOption,
+    TimeoutOption,
+    parse_shapes,
+    print_json,
+    print_table,
     shape_label,
-    strategy_label,
 )
-from mxfp4_mm.harness.baselines import baselines
-from mxfp4_mm.harness.compare import compare
-from mxfp4_mm.harness.timing import time_call
-from mxfp4_mm.harness.trials import Trial
+from mxfp4_mm.cli.plot import require_plot, save_plot
+from mxfp4_mm.cli.runs import FilesArgument, StrategyOption, problems_found, run_all, strategy_label
+from mxfp4_mm.harness.entrants import BASELINES, geometric_means
+from mxfp4_mm.harness.jobs import Row
+from mxfp4_mm.harness.provenance import provenance
+from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
 from mxfp4_mm.runtime.machine import default_device
-from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
+from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.shapes import BENCHMARK_SHAPES
+from mxfp4_mm.target import target_of
 
-BASELINES = ("floor", "blas", "baseline")
-
-
-def _time_shape(trial: Trial, results: list[Checked], runs: int) -> list[Report]:
-    operands = trial.operands[0]
-    device = operands[0].device
-    others = baselines(*operands)
-    shared: Report = {f"{name}_us": time_call(f, device, runs).mean for name, f in others.items()}
-    shared["baseline_passed"] = compare(others["baseline"](), trial.expected[0]).passed
-    reports = []
-    for report, plan in results:
-        if plan:
-            timing = time_call(partial(plan.run, *operands), device, runs)
-            moved = Shape(report["m"], report["n"], report["k"]).bytes_needed
-            report = report | {f"{name}_us": value for name, value in timing._asdict().items()}
-            report |= shared | {
-                "gb_per_s": moved / timing.mean / 1e3,
-                "speedup": shared["baseline_us"] / timing.mean,
-            }
-        reports.append(report)
-    return reports
+RunsOption = Annotated[
+    int | None, typer.Option(min=2, help="Timings of each. Default: 100, or 3 on a CPU.")
+]
 
 
-def _geometric_means(reports: list[Report]) -> dict[str, Report]:
-    """For each strategy that passed on every shape."""
-    means = {}
-    for name in dict.fromkeys(report["requested"] for report in reports):
-        own = [report for report in reports if report["requested"] == name]
-        if all(report["verdict"] == "pass" for report in own):
-            keys = ("mean_us", "speedup", *(f"{other}_us" for other in BASELINES))
-            means[name] = {k: geometric_mean(r[k] for r in own) for k in keys if k in own[0]}
-    return means
+def default_runs() -> int:
+    return 100 if default_device().type == "cuda" else 3
 
 
-def _print(reports: list[Report], means: dict[str, Report], runs: int) -> None:
-    unit, per_unit = ("ms", 1e3) if reports[0]["device"] == "cpu" else ("µs", 1.0)
+def times_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+    """The columns, and the cells of each row that was timed or failed and of each mean."""
+    unit, per_unit = ("ms", 1e3) if rows[0]["device"] == "cpu" else ("µs", 1.0)
 
     def time(microseconds: float) -> str:
         value = microseconds / per_unit
         return f"{value:.{2 if value < 100 else 0}f}"
 
-    def versus(r: Report) -> list[str]:
-        times = [time(r[key]) if (key := f"{name}_us") in r else "-" for name in BASELINES]
-        return [*times, f"{r['speedup']:.2f}x"]
+    def versus(row: Row) -> list[str]:
+        times = [time(row[key]) if (key := f"{name}_us") in row else "-" for name in BASELINES]
+        return [*times, f"{row['speedup']:.2f}x" if "speedup" in row else "-"]
 
-    timed = [report for report in reports if "mean_us" in report]
-    rows = [
-        [
-            shape_label(r),
-            strategy_label(r),
-            r["backend"],
-            f"{time(r['mean_us'])} ±{time(r['std_us'])}",
-            f"{r['gb_per_s']:.{0 if r['gb_per_s'] >= 100 else 2}f}",
-            *versus(r),
-        ]
-        for r in timed
+    def figures(row: Row) -> list[str]:
+        if "mean_us" not in row:
+            return ["FAILED", "-"]
+        rate = f"{row['gb_per_s']:.{0 if row['gb_per_s'] >= 100 else 2}f}"
+        return [f"{time(row['mean_us'])} ±{time(row['std_us'])}", rate]
+
+    cells = [
+        [shape_label(row), strategy_label(row), row["backend"] or "-", *figures(row), *versus(row)]
+        for row in rows
+        if row["verdict"] != "skipped"
     ]
-    rows += [["geomean", name, "", time(r["mean_us"]), "", *versus(r)] for name, r in means.items()]
-    notes = problems_found(reports) + [
-        f"The baseline misses the tolerance on {shape}."
-        for shape in dict.fromkeys(shape_label(r) for r in timed if not r["baseline_passed"])
-    ]
-    notes.append(f"Measured on {reports[0]['device']}: {unit}, mean ± deviation of {runs} runs.")
-    columns = ("M x N x K", "strategy", "backend", unit, "GB/s", *BASELINES, "speedup")
-    print_table(columns, rows, "\n".join(notes))
+    for name, mean in geometric_means(rows).items():
+        cells.append(["geomean", name, "", time(mean["mean_us"]), "", *versus(mean)])
+    return ["M x N x K", "strategy", "backend", unit, "GB/s", *BASELINES, "speedup"], cells
 
 
 def bench(
+    files: FilesArgument = None,
     shapes: ShapesOption = None,
     strategy: StrategyOption = None,
-    runs: Annotated[
-        int | None, typer.Option(min=2, help="Timings of each. Default: 100, or 3 on a CPU.")
-    ] = None,
+    runs: RunsOption = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the times as .png, .svg or .pdf.")
     ] = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
     as_json: JsonOption = False,
 ) -> None:
     """Check, then time as the task does, beside the baseline, BLAS alone and the traffic floor."""
     if plot:
         require_plot(plot)
-    runs = runs or (100 if default_device().type == "cuda" else 3)
-    checked = checked_runs(parse_shapes(shapes, BENCHMARK_SHAPES), strategy, "Timing")
-    reports = [report for pair in checked for report in _time_shape(*pair, runs)]
-    means = _geometric_means(reports)
+    runs = runs or default_runs()
+    done = run_all(parse_shapes(shapes, BENCHMARK_SHAPES), strategy, files, timeout, runs)
+    rows, target = done.rows, target_of(default_device())
     if as_json:
-        about = {"device": reports[0]["device"], "torch": torch.__version__, "runs": runs}
-        print_json(about | {"results": reports, "geometric_means": means})
+        figures = {"runs": runs, "results": rows, "geometric_means": geometric_means(rows)}
+        print_json(provenance(target, current_settings()) | figures)
     else:
-        _print(reports, means, runs)
-    if plot and (timed := [report for report in reports if "mean_us" in report]):
+        missed = (shape_label(row) for row in rows if not row.get("baseline_passed", True))
+        notes = [
+            f"The baseline misses the tolerance on {shape}." for shape in dict.fromkeys(missed)
+        ]
+        notes.append(f"Measured on {target.name}: mean ± deviation of {runs} runs.")
+        print_table(*times_table(rows), "\n".join([*problems_found(rows), *done.notes, *notes]))
+    if plot and (timed := [row for row in rows if "speedup" in row]):
         save_plot(plot, timed)
-    raise typer.Exit(exit_code(reports))
+    raise done.exit()

@@ -2,44 +2,47 @@
 
 from collections import Counter
 
-import typer
-
-from mxfp4_mm.cli.common import JsonOption, ShapesOption, parse_shapes, print_json, print_table
-from mxfp4_mm.cli.runs import (
-    StrategyOption,
-    checked_runs,
-    exit_code,
-    problems_found,
+from mxfp4_mm.cli.common import (
+    JsonOption,
+    ShapesOption,
+    TimeoutOption,
+    parse_shapes,
+    print_json,
+    print_table,
     shape_label,
-    strategy_label,
 )
+from mxfp4_mm.cli.runs import FilesArgument, StrategyOption, problems_found, run_all, strategy_label
 from mxfp4_mm.harness.compare import RTOL
+from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
 from mxfp4_mm.shapes import TASK_SHAPES
 
 
 def check(
-    shapes: ShapesOption = None, strategy: StrategyOption = None, as_json: JsonOption = False
+    files: FilesArgument = None,
+    shapes: ShapesOption = None,
+    strategy: StrategyOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
+    as_json: JsonOption = False,
 ) -> None:
-    """Compare results with the reference, on the task's ten shapes or on given ones."""
-    runs = checked_runs(parse_shapes(shapes, TASK_SHAPES), strategy, "Checking")
-    reports = [checked.report for _, results in runs for checked in results]
+    """Compare results with a float64 reference, on the task's ten shapes or on given ones."""
+    runs = run_all(parse_shapes(shapes, TASK_SHAPES), strategy, files, timeout)
     if as_json:
-        print_json(reports)
-    else:
-        rows = [
-            (
-                shape_label(r),
-                strategy_label(r),
-                r["backend"],
-                r["device"],
-                "-" if r["largest_error"] is None else f"{r['largest_error']:.3g}",
-                r["verdict"],
-            )
-            for r in reports
-            if r["verdict"] != "skipped"
-        ]
-        count = Counter(report["verdict"] for report in reports)
-        total = f"{count['pass']} pass and {count['fail']} fail, at rtol = atol = {RTOL}."
-        columns = "M x N x K", "strategy", "backend", "device", "largest error", "verdict"
-        print_table(columns, rows, "\n".join([*problems_found(reports), total]))
-    raise typer.Exit(exit_code(reports))
+        print_json(runs.rows)
+        raise runs.exit()
+    cells = [
+        (
+            shape_label(row),
+            strategy_label(row),
+            row["backend"] or "-",
+            row["device"],
+            "-" if row["largest_error"] is None else f"{row['largest_error']:.3g}",
+            row["verdict"],
+        )
+        for row in runs.rows
+        if row["verdict"] != "skipped"
+    ]
+    count = Counter(row["verdict"] for row in runs.rows)
+    total = f"{count['pass']} pass and {count['fail']} fail, at rtol = atol = {RTOL}."
+    columns = "M x N x K", "strategy", "backend", "device", "largest error", "verdict"
+    print_table(columns, cells, "\n".join([*problems_found(runs.rows), *runs.notes, total]))
+    raise runs.exit()

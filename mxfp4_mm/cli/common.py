@@ -3,8 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich import box
@@ -26,6 +26,16 @@ ShapesOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(
+        min=0.1, max=1e6, metavar="SECONDS", help="How long one import or shape may take."
+    ),
+]
+
+
+def shape_label(row: Mapping[str, Any]) -> str:
+    return str(Shape(row["m"], row["n"], row["k"]))
 
 
 def parse_shapes(texts: Sequence[str] | None, default: Iterable[Shape]) -> list[Shape]:
@@ -36,7 +46,7 @@ def parse_shapes(texts: Sequence[str] | None, default: Iterable[Shape]) -> list[
         if not match:
             raise InputError(f"--shape: expected MxNxK, such as 16x2112x7168, got {text!r}")
         shapes.append(require_shape(Shape(*map(int, match.groups()))))
-    return shapes or list(default)
+    return list(dict.fromkeys(shapes or default))
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:

@@ -15,8 +15,8 @@ from mxfp4_mm.cli.common import (
     print_json,
     print_table,
     progress,
+    shape_label,
 )
-from mxfp4_mm.cli.runs import shape_label
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.variables import current_settings

@@ -1,6 +1,7 @@
 """Keeping stdout for a command's report. aiter logs there, from C++, and so may a user's code."""
 
 import ctypes
+import functools
 import os
 import sys
 import warnings
@@ -30,10 +31,6 @@ def _flush() -> None:
         ctypes.CDLL(None).fflush(None)
 
 
-def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
-    typer.echo(f"warning: {message}", err=True)
-
-
 @contextmanager
 def reserved_stdout() -> Iterator[None]:
     """Send whatever is printed to stderr, and at the end print what `say` was given."""
@@ -47,5 +44,7 @@ def reserved_stdout() -> Iterator[None]:
         os.dup2(2, 1)
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = _show_warning
+        # A worker repeats the warnings of this process, so each text is shown once.
+        show = functools.cache(lambda text: typer.echo(f"warning: {text}", err=True))
+        warnings.showwarning = lambda message, *place, **more: show(str(message))
         yield

@@ -4,9 +4,10 @@ import io
 from importlib.util import find_spec
 from pathlib import Path
 
-from mxfp4_mm.cli.runs import Report, shape_label
+from mxfp4_mm.cli.common import shape_label
 from mxfp4_mm.errors import InputError, UnsupportedError
-from mxfp4_mm.files import write_atomically
+from mxfp4_mm.files import require_writable, write_atomically
+from mxfp4_mm.harness.jobs import Row
 
 
 def require_plot(path: Path) -> None:
@@ -15,9 +16,10 @@ def require_plot(path: Path) -> None:
         raise InputError(f"--plot: expected a .png, .svg or .pdf file, got {path}")
     if find_spec("matplotlib") is None:
         raise UnsupportedError("--plot needs matplotlib, which is not installed")
+    require_writable(path)
 
 
-def save_plot(path: Path, reports: list[Report]) -> None:
+def save_plot(path: Path, reports: list[Row]) -> None:
     from matplotlib.figure import Figure
 
     by_shape = {shape_label(report): report for report in reports}
@@ -32,7 +34,10 @@ def save_plot(path: Path, reports: list[Report]) -> None:
     ]
     for name in dict.fromkeys(report["requested"] for report in reports):
         times = {shape_label(r): r["mean_us"] for r in reports if r["requested"] == name}
-        series.insert(len(series) - ("floor_us" in reports[0]), (f"mxfp4-mm {name}", None, times))
+        series.insert(
+            len(series) - ("floor_us" in reports[0]),
+            (name.replace("$", r"\$").lstrip("_"), None, times),
+        )
 
     width = min(max(6, 0.38 * len(by_shape) * len(series)), 60)
     figure = Figure(figsize=(width, 3.6), layout="constrained")

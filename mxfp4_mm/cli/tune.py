@@ -1,104 +1,110 @@
 """`mxfp4-mm tune`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mxfp4_mm.backends.choice import two_stage_backend, two_stage_refusal
-from mxfp4_mm.backends.kernels import fused_backend
+from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend, two_stage_refusal
+from mxfp4_mm.backends.kernels import default_config, fused_backend
 from mxfp4_mm.cli.common import (
     JsonOption,
     ShapesOption,
+    TimeoutOption,
     parse_shapes,
     print_json,
     print_table,
     progress,
+    shape_label,
 )
-from mxfp4_mm.cli.runs import Report, shape_label
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.harness.search import Outcome, Space, fused_space, search, tile_space
+from mxfp4_mm.files import require_writable
+from mxfp4_mm.harness.jobs import Row
+from mxfp4_mm.harness.search import Journal, Outcome, Search
 from mxfp4_mm.harness.trials import require_memory
+from mxfp4_mm.harness.tuner import (
+    race,
+    strategy_candidates,
+    tune_kernel,
+    tune_tile,
+    untuned_problem,
+)
+from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
 from mxfp4_mm.problem import Problem
-from mxfp4_mm.runtime.machine import default_device
-from mxfp4_mm.runtime.tile_csv import read_tile_csv, update_tile_csv
-from mxfp4_mm.runtime.tuning_table import Tuned, read_tuning_table, update_tuning_table
-from mxfp4_mm.runtime.variables import forget_settings, settings_without_files, tuning_table_path
+from mxfp4_mm.runtime.tile_csv import read_tile_csv
+from mxfp4_mm.runtime.tuning_table import TuningTable
+from mxfp4_mm.runtime.variables import forget_settings, tuning_table_path
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
 from mxfp4_mm.strategies.fused import fused_refusal
-from mxfp4_mm.target import target_of
-from mxfp4_mm.tiles import TileRow, asm_kernel_name
 
 
-class FusedTable:
-    """Tuning of the fused strategy, and the file that it goes to."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.saved = read_tuning_table(path) if path.exists() else {}
-
-    def refusal(self, problem: Problem) -> str | None:
-        return fused_refusal(problem)
-
-    def backend(self, problem: Problem) -> str:
-        return fused_backend(problem)
-
-    def space(self, problem: Problem) -> Space:
-        return fused_space(problem)
-
-    def has(self, problem: Problem) -> bool:
-        return problem.tuning_key(self.backend(problem)) in self.saved
-
-    def save(self, problem: Problem, outcome: Outcome) -> None:
-        tuned = Tuned(outcome.best, outcome.microseconds or 0.0)
-        update_tuning_table(self.path, problem.tuning_key(self.backend(problem)), tuned)
+def open_search(table: Path, runs: int, timeout: float) -> Search:
+    """A search whose journal lies beside `table`. It fails now if either cannot be written."""
+    journal = table.with_name(f"{table.name}.journal")
+    for path in (table, journal):
+        require_writable(path)
+    search = Search(Journal(journal), runs, timeout)
+    search.progress = progress
+    return search
 
 
-class TileTable:
-    """The same for the csv strategy."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.saved = read_tile_csv(path) if path.exists() else ()
-
-    def refusal(self, problem: Problem) -> str | None:
-        no_tiles = self.backend(problem) == "torch"
-        return "the torch backend has no tiles" if no_tiles else two_stage_refusal(problem)
-
-    def backend(self, problem: Problem) -> str:
-        return two_stage_backend(problem)
-
-    def space(self, problem: Problem) -> Space:
-        return tile_space(problem)
-
-    def has(self, problem: Problem) -> bool:
-        shape, target, _ = problem
-        return any(
-            r.shape == shape and r.is_for(target.arch, target.compute_units) for r in self.saved
-        )
-
-    def save(self, problem: Problem, outcome: Outcome) -> None:
-        shape, target, _ = problem
-        row = TileRow(shape, asm_kernel_name(outcome.best), target.compute_units, target.arch)
-        update_tile_csv(self.path, row, outcome.microseconds or 0.0)
-
-
-def _tune_shape(table: FusedTable | TileTable, problem: Problem, limit: int, runs: int) -> Report:
-    candidates, build = table.space(problem)
-    candidates = candidates[:limit]
-    outcome = search(problem, progress(candidates, f"Tuning {problem.shape}"), build, runs)
+def _row(outcome: Outcome) -> Row:
     for line in outcome.rejected:
         typer.echo(f"rejected {line}", err=True)
-    if outcome.best:
-        table.save(problem, outcome)
     return {
         "status": "tuned" if outcome.best else "failed",
-        "tried": len(candidates),
+        "tried": outcome.tried,
         "rejected": len(outcome.rejected),
-        "first_us": outcome.first_microseconds,
-        "best_us": outcome.microseconds,
+        "first_us": next(iter(outcome.times.values()), None),
+        "best_us": outcome.times.get(outcome.best),
         "best": repr(outcome.best) if outcome.best else None,
     }
+
+
+def kernel_row(search: Search, problem: Problem, table: Path, limit: int) -> Row:
+    outcome = tune_kernel(search, problem, table, limit)
+    return _row(outcome) | {"built_in_us": outcome.times.get(default_config(problem))}
+
+
+def race_row(search: Search, problem: Problem, table: Path) -> Row:
+    outcome = race(search, problem, table)
+    found = {"winner": outcome.best, "strategies_us": outcome.times, "left_out": outcome.rejected}
+    return _row(outcome) | {"best": outcome.best} | found
+
+
+def _tune_strategies(search: Search, problem: Problem, path: Path, limit: int, again: bool) -> Row:
+    table, row = TuningTable(path), {"backend": two_stage_backend(problem), "status": "kept"}
+    if not fused_refusal(problem):
+        row["backend"] = fused_backend(problem)
+        if again or problem.tuning_key(row["backend"]) not in table.configs:
+            row |= kernel_row(search, problem, path, limit)
+    winner, known = table.winners.get(problem.race_key()), search.journal.of(problem)
+    candidates = strategy_candidates(problem)
+    is_decided = winner and any(candidate.value == winner.config for candidate in candidates)
+    if is_decided and row["status"] == "kept" and all(each.label in known for each in candidates):
+        return row | {"winner": winner and winner.config}
+    raced = race_row(search, problem, path)
+    is_bad = "failed" in (row["status"], raced["status"])
+    return raced | row | {"status": "failed" if is_bad else "tuned"}
+
+
+def _tune_tiles(search: Search, problem: Problem, csv: Path, limit: int, again: bool) -> Row:
+    shape, target, _ = problem
+    rows = read_tile_csv(csv) if csv.exists() else ()
+    saved = any(r.shape == shape and r.is_for(target.arch, target.compute_units) for r in rows)
+    row = (
+        {"status": "kept"} if saved and not again else _row(tune_tile(search, problem, csv, limit))
+    )
+    return {"backend": two_stage_backend(problem)} | row
+
+
+def _refusal(problem: Problem, for_tiles: bool) -> str | None:
+    if not for_tiles:
+        return None if strategy_candidates(problem) else fused_refusal(problem)
+    backend = two_stage_backend(problem)
+    no_tiles = backend in BACKENDS and not BACKENDS[backend].has_tiles
+    return f"the {backend} backend has no tiles" if no_tiles else two_stage_refusal(problem)
 
 
 def tune(
@@ -108,48 +114,53 @@ def tune(
         typer.Option(metavar="FILE", help="Tune the csv strategy's tiles instead, into FILE."),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="Most candidates for each shape.")] = 64,
-    runs: Annotated[int, typer.Option(min=2, help="Timings of each candidate.")] = 20,
-    again: Annotated[bool, typer.Option("--again", help="Redo shapes already saved.")] = False,
+    runs: Annotated[
+        int | None,
+        typer.Option(min=2, help="Timings of each candidate. Default: 20, or 2 on a CPU."),
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Redo saved shapes, and retry what failed.")
+    ] = False,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
     as_json: JsonOption = False,
 ) -> None:
-    """Search for the fused strategy's fastest settings on this GPU, and save them.
+    """Find the fused kernel's fastest configuration here, then race the strategies for auto.
 
-    Each shape is saved when it is done. After an interruption, run the same command again.
+    Every result is saved as it comes. After an interruption, run the same command again.
     """
-    settings, target = settings_without_files(), target_of(default_device())
-    table = TileTable(csv) if csv else FusedTable(tuning_table_path())
-    problems = [Problem(s, target, settings) for s in parse_shapes(shapes, BENCHMARK_SHAPES)]
+    path = csv or tuning_table_path()
+    problems = [untuned_problem(shape) for shape in parse_shapes(shapes, BENCHMARK_SHAPES)]
+    target = problems[0].target
     for problem in problems:
-        if reason := table.refusal(problem):
+        if reason := _refusal(problem, for_tiles=bool(csv)):
             raise UnsupportedError(f"cannot tune {problem.shape}: {reason}")
         require_memory(problem.shape, target.device)
-    table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now rather than after a search
-    reports = []
-    for problem in problems:
-        report = {
-            **problem.shape._asdict(),
-            "device": target.name,
-            "backend": table.backend(problem),
-        }
-        kept = table.has(problem) and not again
-        reports.append(
-            report | ({"status": "kept"} if kept else _tune_shape(table, problem, limit, runs))
-        )
+    rows = []
+    with closing(open_search(path, runs or (2 if target.kind == "cpu" else 20), timeout)) as search:
+        if not csv:
+            TuningTable(path).save()
+            if reason := fused_refusal(problems[0]):
+                typer.echo(f"Only the strategies are raced, since {reason}.", err=True)
+        for problem in problems:
+            if again:
+                search.journal.of(problem).clear()
+            found = (_tune_tiles if csv else _tune_strategies)(search, problem, path, limit, again)
+            rows.append(problem.shape._asdict() | {"device": target.name} | found)
     forget_settings()
     if as_json:
-        print_json(reports)
+        print_json(rows)
     else:
-        rows = [
+        cells = [
             (
-                shape_label(r),
-                r["backend"],
-                r["status"],
-                r.get("tried", "-"),
-                r.get("rejected", "-"),
-                *(f"{r[key]:.2f}" if r.get(key) else "-" for key in ("first_us", "best_us")),
+                shape_label(row),
+                *(row.get(key, "-") for key in ("backend", "status", "tried", "rejected")),
+                *(f"{row[key]:.2f}" if row.get(key) else "-" for key in ("first_us", "best_us")),
+                row.get("winner") or "-",
             )
-            for r in reports
+            for row in rows
         ]
         columns = "M x N x K", "backend", "status", "tried", "rejected", "first µs", "best µs"
-        print_table(columns, rows, f"Medians, measured on {target.name}. Table: {table.path}")
-    raise typer.Exit(int(any(report["status"] == "failed" for report in reports)))
+        print_table(
+            (*columns, "winner"), cells, f"Medians, measured on {target.name}. Table: {path}"
+        )
+    raise typer.Exit(int(any(row["status"] == "failed" for row in rows)))

@@ -17,8 +17,8 @@ def _look_up(table: list, index: torch.Tensor) -> torch.Tensor:
     return torch.tensor(table, dtype=torch.float64, device=index.device)[index.long()]
 
 
-def exact_activations(a: torch.Tensor) -> torch.Tensor:
-    """bf16 `[..., K]` rounded to MXFP4 values, in float64."""
+def exact_activations(a: torch.Tensor, ties_away: bool = False) -> torch.Tensor:
+    """bf16 `[..., K]` rounded to MXFP4 values, in float64. The task sends ties to even."""
     blocks = a.detach().double().unflatten(-1, (-1, 32))
     peak = blocks.abs().amax(dim=-1, keepdim=True)
     mantissa, exponent = torch.frexp(peak)  # the mantissa lies in [0.5, 1)
@@ -27,7 +27,8 @@ def exact_activations(a: torch.Tensor) -> torch.Tensor:
     values = blocks / scale
     size = values.abs()
     step = 0.5 + 0.5 * (size >= 2).double() + (size >= 4).double()
-    return (torch.round(values / step) * step * scale).flatten(-2)  # a tie goes to the even step
+    steps = (size / step + 0.5).floor().copysign(values) if ties_away else (values / step).round()
+    return (steps * step * scale).flatten(-2)
 
 
 def exact_weights(b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, rows: range) -> torch.Tensor:

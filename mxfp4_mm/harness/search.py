@@ -1,79 +1,136 @@
-"""Finding the fastest correct kernel for one problem."""
+"""Finding the fastest right candidate for one problem, and remembering each one that was tried."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import zip_longest
+import math
+import os
+import queue
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxfp4_mm.backends.aiter.faults import tile_fault
-from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend
-from mxfp4_mm.backends.kernels import kernels_for
-from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.harness.timing import time_call
-from mxfp4_mm.harness.trials import Trial
-from mxfp4_mm.layouts import round_up
-from mxfp4_mm.problem import Gemm, Problem
-from mxfp4_mm.strategies.fused import plan_fused
-from mxfp4_mm.tiles import ASM_TILES
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.files import read_json, write_json
+from mxfp4_mm.harness.worker import JobError, Runner, Worker
+from mxfp4_mm.problem import Problem
 
 _FINALISTS = 3
+_MOST_COMPILERS = 8
+_SECONDS_PER_TIMING = 10.0  # which only a very slow device reaches
 
 
-class Space(NamedTuple):
-    """Candidates, the built-in choice first, and how to make each one runnable."""
-
-    candidates: list[Any]
-    build: Callable[[Any], Gemm]
+class Candidate(NamedTuple):
+    label: str  # its name in the journal
+    value: Any
+    job: Callable[..., Any]  # (value, shape, runs, seconds) -> a row with a verdict
+    precompile: Callable[..., None] | None = None  # (value, shape)
+    in_process: bool = False
 
 
 class Outcome(NamedTuple):
     best: Any  # None if no candidate was right
-    microseconds: float | None
-    first_microseconds: float | None
+    times: dict[Any, float]  # the median of each that was right, in microseconds
+    tried: int
     rejected: list[str]
+    complete: bool  # False if time ran out
 
 
-def fused_space(problem: Problem) -> Space:
-    lists = [kernel.candidates(problem) for kernel in kernels_for(problem) if kernel.candidates]
-    candidates = [config for rank in zip_longest(*lists) for config in rank if config]
-    return Space(candidates, lambda config: plan_fused(problem, config).run)
+class Journal:
+    """Each candidate's time, or why it failed. A search that is resumed repeats none of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._all = read_json(path, "tuning journal") if path.exists() else {}
+        parts = self._all.values() if isinstance(self._all, dict) else [None]
+        if not all(
+            isinstance(part, dict) and all(isinstance(v, str | float) for v in part.values())
+            for part in parts
+        ):
+            raise InputError(f"tuning journal {path} is damaged; remove it")
+
+    def of(self, problem: Problem) -> dict[str, float | str]:
+        key = problem.race_key()
+        return self._all.setdefault(f"{key.arch} {key.compute_units} {key.backend} {key.shape}", {})
+
+    def record(self, problem: Problem, label: str, result: float | str) -> None:
+        self.of(problem)[label] = result
+        write_json(self.path, self._all)
 
 
-def tile_space(problem: Problem) -> Space:
-    """aiter's tiles that are right for the shape, smallest first."""
-    m, n, _ = problem.shape
-    tiles = [
-        tile
-        for tile in sorted(ASM_TILES, key=lambda tile: tile[0] * tile[1])
-        if tile[0] <= 2 * round_up(m, 32) and not tile_fault(tile, n)
-    ]
-    backend = BACKENDS[two_stage_backend(problem)]
-    return Space(tiles, lambda tile: backend.plan(problem, tile)[1])
+class Search:
+    """It compiles in parallel processes, and times in one more."""
 
+    def __init__(self, journal: Journal, runs: int, timeout: float) -> None:
+        self.journal, self.runs, self.deadline = journal, runs, math.inf
+        self.progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, label: items
+        self.timer = Worker(timeout)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._compilers = [Worker(timeout) for _ in range(min(cores or 1, _MOST_COMPILERS))]
 
-def search(
-    problem: Problem, candidates: Iterable[Any], build: Callable[[Any], Gemm], runs: int
-) -> Outcome:
-    """Time each candidate that gives right results, then the best few again for longer."""
-    device = problem.target.device
-    trial = Trial(problem.shape, device)
-    calls, times, rejected = {}, {}, []
-    first = None
-    for candidate in candidates:
-        first = first or candidate
+    def close(self) -> None:
+        for worker in (self.timer, *self._compilers):
+            worker.close()
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+    def _precompile(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._compilers:
+            idle.put(worker)
+
+        def compile_one(candidate: Candidate) -> str | None:
+            worker = idle.get()
+            try:
+                if candidate.precompile and self.has_time():
+                    worker.run(candidate.precompile, candidate.value, problem.shape)
+            except JobError as failure:
+                return f"it does not compile: {failure.reason}"
+            finally:
+                idle.put(worker)
+            return None
+
+        pool = ThreadPoolExecutor(len(self._compilers))
         try:
-            run = build(candidate)
-            result = trial.check(run)
-        except UnsupportedError as error:
-            rejected.append(f"{candidate!r}: {error}")
-            continue
-        if not result.passed:
-            rejected.append(f"{candidate!r}: wrong result ({result.details[0]})")
-            continue
-        calls[candidate] = partial(run, *trial.operands[0])
-        times[candidate] = time_call(calls[candidate], device, runs).median
-    leaders = sorted(times, key=times.__getitem__)[:_FINALISTS]
-    finalists = [c for c in times if c == first or c in leaders]
-    final = {c: time_call(calls[c], device, 3 * runs).median for c in finalists}
-    best = min(final, key=final.__getitem__, default=None)
-    return Outcome(best, final.get(best), final.get(first), rejected)
+            futures = [(candidate, pool.submit(compile_one, candidate)) for candidate in candidates]
+            for candidate, future in self.progress(futures, f"Compiling for {problem.shape}"):
+                if reason := future.result():
+                    self.journal.record(problem, candidate.label, reason)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _measure(self, problem: Problem, candidate: Candidate, runs: int) -> None:
+        runner = Runner() if candidate.in_process else self.timer
+        seconds = min(_SECONDS_PER_TIMING, self.timer.timeout / 4)
+        try:
+            row = runner.run(candidate.job, candidate.value, problem.shape, runs, seconds)
+            result = row.get("median_us") or f"{row['verdict']}: {row['reason']}"
+        except JobError as failure:
+            result = failure.reason
+        self.journal.record(problem, candidate.label, result)
+
+    def best(self, problem: Problem, candidates: Sequence[Candidate], built_in: Any) -> Outcome:
+        """Time each candidate that is right. Then time the best few and `built_in` for longer."""
+        known = self.journal.of(problem)
+        new = [candidate for candidate in candidates if candidate.label not in known]
+        if to_compile := [candidate for candidate in new if candidate.precompile]:
+            self._precompile(problem, to_compile)
+        for candidate in self.progress(new, f"Timing {problem.shape}"):
+            if candidate.label not in known and self.has_time():
+                self._measure(problem, candidate, self.runs)
+
+        def times() -> dict[Any, Any]:
+            return {c.value: t for c in candidates if isinstance(t := known.get(c.label), float)}
+
+        finalists = {*sorted(times(), key=times().__getitem__)[:_FINALISTS], built_in}
+        finalists |= {candidate.value for candidate in candidates[:1]}
+        for candidate in candidates:
+            if candidate.value in finalists & times().keys() and self.has_time():
+                self._measure(problem, candidate, 3 * self.runs)
+        final = finalists & times().keys()
+        tried = [(c.label, known[c.label]) for c in candidates if c.label in known]
+        rejected = [f"{label}: {result}" for label, result in tried if isinstance(result, str)]
+        best = min(
+            [v for v in times() if v in final] or times(), key=times().__getitem__, default=None
+        )
+        return Outcome(best, times(), len(tried), rejected, len(tried) == len(candidates))

@@ -1,5 +1,6 @@
 """Timing a call the way the task's harness does."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ class Timing(NamedTuple):
     median: float
     std: float
     best: float
+    runs: int
 
 
 def evict_caches() -> None:
@@ -42,11 +44,24 @@ def _time_on_cpu(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def time_call(call: Callable[[], object], device: torch.device, runs: int) -> Timing:
-    """On a GPU every launch and every cold read counts, and the fill hides the host's time."""
+def time_call(
+    call: Callable[[], object],
+    device: torch.device,
+    runs: int,
+    seconds: float = math.inf,
+    between: Callable[[], object] = lambda: None,
+) -> Timing:
+    """On a GPU every launch and every cold read counts, and the fill hides the host's time.
+
+    It stops early once `seconds` have passed and it has two timings. `between` runs after each
+    call, outside the timing.
+    """
     once = _time_on_gpu if device.type == "cuda" else _time_on_cpu
-    once(call)  # the first may compile, or make the allocator ask the driver for memory
-    times = [once(call) for _ in range(runs)]
-    return Timing(
-        statistics.fmean(times), statistics.median(times), statistics.pstdev(times), min(times)
-    )
+    times: list[float] = []
+    end = time.monotonic() + seconds
+    while len(times) <= runs and (len(times) <= 2 or time.monotonic() < end):
+        times.append(once(call))
+        between()
+    del times[0]  # the first may compile, or make the allocator ask the driver for memory
+    mean, median = statistics.fmean(times), statistics.median(times)
+    return Timing(mean, median, statistics.pstdev(times), min(times), len(times))

@@ -1,22 +1,37 @@
-"""Running a plan on the task's inputs and checking what comes back."""
+"""Running a kernel on the task's inputs, checking what comes back, and saying why it is wrong."""
 
+import functools
+import itertools
+import math
 import os
+from collections.abc import Callable, Sequence
 
 import torch
 
 from mxfp4_mm.backends.graphs import GRAPHS, capture_graphs
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.harness.compare import Comparison, compare
+from mxfp4_mm.format import byte_view
+from mxfp4_mm.harness.compare import ATOL, RTOL, Comparison, compare
 from mxfp4_mm.harness.inputs import make_inputs
-from mxfp4_mm.harness.oracle import exact_gemm
+from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_product
+from mxfp4_mm.harness.timing import Timing, time_call
 from mxfp4_mm.problem import Gemm
 from mxfp4_mm.shapes import TASK_SEEDS, Shape
+
+Data = Sequence[torch.Tensor]
+CustomKernel = Callable[[Data], torch.Tensor]
+_INPUT_NAMES = ("A", "B", "B_q", "B_shuffle", "B_scale_sh")
+_SEED_STEP = 13  # as on the leaderboard
+
+
+class WrongResultError(Exception):
+    """A result that was wrong while it was being timed."""
 
 
 def require_memory(shape: Shape, device: torch.device) -> None:
     """Refuse a shape whose trial cannot fit, before anything is allocated."""
     m, n, k = shape
-    needed = 24 * m * k + 8 * n * k + 32 * m * n  # the float64 reference takes most of it
+    needed = 24 * m * k + 12 * n * k + 32 * m * n  # the float64 reference takes most of it
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):
@@ -30,20 +45,95 @@ def require_memory(shape: Shape, device: torch.device) -> None:
         )
 
 
+def as_custom_kernel(run: Gemm) -> CustomKernel:
+    return lambda data: run(data[0], byte_view(data[3]), byte_view(data[4]))
+
+
+def _refill(data: Data, source: Data) -> Data:
+    """New tensors at the addresses of `data`, as an allocator that reuses memory gives them."""
+    for old, new in zip(data, source, strict=True):
+        byte_view(old.data).copy_(byte_view(new))
+    return tuple(tensor.data for tensor in data)
+
+
+def _likely_cause(output: object, data: Data, earlier: torch.Tensor | None) -> str | None:
+    """Name a common mistake whose result `output` is."""
+    a, b, _, *weight = data
+    mistakes: dict[str, Callable[[], torch.Tensor | None]] = {
+        "the result is stale: it belongs to an earlier call's inputs": lambda: earlier,
+        "ties are rounded away from zero, as get_triton_quant does at the task's commit of aiter, "
+        "and not to even": lambda: exact_product(exact_activations(a, ties_away=True), *weight),
+        "A is not quantized to MXFP4": lambda: exact_product(a.double(), *weight),
+        "neither A nor B is quantized to MXFP4": lambda: a.float() @ b.float().T,
+    }
+    if not isinstance(output, torch.Tensor) or output.shape != (len(a), len(b)):
+        return None
+    for cause, compute in mistakes.items():
+        if (result := compute()) is not None:
+            close = torch.isclose(output.float().to(a.device), result.float(), RTOL, ATOL)
+            if close.float().mean() > 0.99:
+                return cause
+    return None
+
+
 class Trial:
-    """Two sets of inputs for one shape, with their reference results."""
+    """Two sets of inputs for one shape, with their float64 results."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         GRAPHS.clear()  # those of the shape before
-        seed = TASK_SEEDS.get(shape, 0)
-        self.operands = []
-        for a, _, _, *weight in (make_inputs(*shape, seed + step, device) for step in (0, 13)):
-            self.operands.append((a, *(tensor.view(torch.uint8) for tensor in weight)))
-        self.expected = [exact_gemm(*operands) for operands in self.operands]
+        self.shape, self.device, self.seed = shape, device, TASK_SEEDS.get(shape, 0)
+        self.sets = [self._new_set(step) for step in (0, 1)]
 
-    def check(self, run: Gemm) -> Comparison:
-        """Both calls come before either comparison, so stale and overwritten results fail."""
+    def _new_set(self, step: int) -> tuple[Data, torch.Tensor]:
+        data = make_inputs(*self.shape, self.seed + _SEED_STEP * step, self.device)
+        return data, exact_gemm(data[0], data[3], data[4])
+
+    def _judge(self, output: object, given: Data, index: int) -> Comparison:
+        data, expected = self.sets[index]
+        for name, now, before in zip(_INPUT_NAMES, given, data, strict=True):
+            if not torch.equal(byte_view(now), byte_view(before)):
+                return Comparison(False, None, [f"it modified its input {name}"])
+        result = compare(output, expected)
+        if result.passed or result.details[0].startswith("expected"):
+            return result
+        cause = _likely_cause(output, data, self.sets[0][1] if index else None)
+        if cause is None and index:
+            cause = "only the first call was right, so it may keep something stale from its inputs"
+        return result._replace(details=[cause, result.details[0]]) if cause else result
+
+    def check(self, kernel: CustomKernel) -> Comparison:
+        """Call it on both sets, at the same addresses, so that anything kept between them shows."""
+        data: Data = tuple(tensor.clone() for tensor in self.sets[0][0])
         with capture_graphs():
-            outputs = [run(*operands) for operands in self.operands]
-        results = map(compare, outputs, self.expected)
-        return max(results, key=lambda result: (not result.passed, result.largest_error or 0))
+            first = kernel(data)
+            if not (result := self._judge(first, data, 0)).passed:
+                return result
+            data = _refill(data, self.sets[1][0])
+            if not (second := self._judge(kernel(data), data, 1)).passed:
+                return second
+        if not compare(first, self.sets[0][1]).passed:
+            return Comparison(False, None, ["its result was overwritten by the next call"])
+        return max(result, second, key=lambda result: result.largest_error or 0)
+
+    def time(self, kernel: CustomKernel, runs: int, seconds: float = math.inf) -> Timing:
+        return time_call(functools.partial(kernel, self.sets[0][0]), self.device, runs, seconds)
+
+    def time_on_new_inputs(self, kernel: CustomKernel, runs: int, seconds: float) -> Timing:
+        """As on the leaderboard, each call gets inputs of its own, and each result is checked."""
+        steps = itertools.count(3)
+        outputs: list[torch.Tensor] = []
+        data, expected = self._new_set(2)
+
+        def renew() -> None:
+            nonlocal data, expected
+            if not (result := compare(outputs.pop(), expected)).passed:
+                raise WrongResultError(f"on later inputs, {result.details[0]}")
+            new, expected = self._new_set(next(steps))
+            data = _refill(data, new)
+
+        return time_call(lambda: outputs.append(kernel(data)), self.device, runs, seconds, renew)
+
+
+@functools.lru_cache(maxsize=1)
+def trial_for(shape: Shape, device: torch.device) -> Trial:
+    return Trial(shape, device)

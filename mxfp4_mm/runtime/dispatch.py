@@ -9,7 +9,7 @@ from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Plan, Problem, Settings
 from mxfp4_mm.runtime.operands import check_operands, kernel_ready
 from mxfp4_mm.shapes import Shape, require_shape
-from mxfp4_mm.strategies.registry import plan_strategy
+from mxfp4_mm.strategies.registry import plan_strategy, strategy_named
 from mxfp4_mm.target import target_of
 
 
@@ -35,6 +35,7 @@ def run_gemm(
         return rows.view(*a.shape[:-1], b_shuffle.shape[0])
     (m, k), n, device = a.shape, b_shuffle.shape[0], a.device
     if m == 0:
+        strategy_named(strategy)  # a wrong name is an error all the same
         return a.new_empty((0, n))
     if a.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +14,15 @@ from mxfp4_mm.backends.kernels import KERNELS
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.internals import variables_reader
 from mxfp4_mm.problem import Settings
+from mxfp4_mm.runtime.plugins import load_plugins, plugin_entries
 from mxfp4_mm.runtime.tile_csv import CsvRows
-from mxfp4_mm.runtime.tuning_table import read_tuning_table
-from mxfp4_mm.strategies.registry import STRATEGIES
+from mxfp4_mm.runtime.tuning_table import TuningTable
+from mxfp4_mm.strategies.registry import strategy_named
 from mxfp4_mm.tiles import ASM_TILES
 
 VARIABLES = (
     "MXFP4_STRATEGY",
+    "MXFP4_PLUGINS",
     "MXFP4_BACKEND",
     "MXFP4_ASM_MAX_M",
     "MXFP4_ASM_TILE",
@@ -44,6 +48,10 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
 def _choice(name: str, choices: list[str]) -> str | None:
     text = _variable(name)
     if text and text.lower() not in choices:
@@ -59,11 +67,23 @@ def cpu_is_deliberate() -> bool:
 
 def tuning_table_path() -> Path:
     named = _variable("MXFP4_TUNING_TABLE")
-    return Path(named or platformdirs.user_config_path("mxfp4-mm") / "tuning.json").expanduser()
+    return _path(named) if named else platformdirs.user_config_path("mxfp4-mm") / "tuning.json"
+
+
+@contextmanager
+def using_tuning_table(path: Path) -> Iterator[None]:
+    """Name `path` as the table, for this process and for those that it starts."""
+    before, os.environ["MXFP4_TUNING_TABLE"] = _variable("MXFP4_TUNING_TABLE"), str(path)
+    try:
+        yield
+    finally:
+        os.environ["MXFP4_TUNING_TABLE"] = before
 
 
 def settings_without_files() -> Settings:
     """For the tuner, which may be about to create those files."""
+    load_plugins(plugin_entries(_variable("MXFP4_PLUGINS")))
+    strategy = _variable("MXFP4_STRATEGY") or Settings.strategy
     max_m = _variable("MXFP4_ASM_MAX_M")
     if max_m and not (max_m.isdecimal() and len(max_m) < 20):
         raise InputError(f"MXFP4_ASM_MAX_M: expected a whole number, got {max_m!r}")
@@ -72,21 +92,24 @@ def settings_without_files() -> Settings:
     backends = dict.fromkeys([*BACKENDS, *(kernel.backend for kernel in KERNELS)])
     cache = _variable("MXFP4_CACHE_DIR")
     return Settings(
-        strategy=_choice("MXFP4_STRATEGY", [*STRATEGIES]) or Settings.strategy,
+        strategy=strategy_named(strategy, "MXFP4_STRATEGY").name.lower(),
         backend=_choice("MXFP4_BACKEND", [*backends]),
         asm_max_m=int(max_m or Settings.asm_max_m),
         asm_tile=tiles[tile] if tile else Settings.asm_tile,
-        cache_dir=os.path.abspath(os.path.expanduser(cache)) if cache else None,
+        cache_dir=str(_path(cache)) if cache else None,
     )
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=1)  # since new variables may also unload plug-ins
 def _settings_for(values: object) -> Settings:
     """`values` are those of `VARIABLES`, and serve only as the cache's key."""
-    csv, table = _variable("MXFP4_CONFIG_CSV"), tuning_table_path()
-    tuned = read_tuning_table(table) if _variable("MXFP4_TUNING_TABLE") or table.exists() else {}
+    csv, named = _variable("MXFP4_CONFIG_CSV"), _variable("MXFP4_TUNING_TABLE")
+    if named and not tuning_table_path().exists():
+        raise InputError(f"cannot read the tuning table {named}: there is no such file")
+    table = TuningTable(tuning_table_path())
     return replace(
         settings_without_files(),
-        tile_rows=CsvRows(Path(csv).expanduser().absolute()) if csv else (),
-        tuned={key: entry.config for key, entry in tuned.items()},
+        tile_rows=CsvRows(_path(csv)) if csv else (),
+        tuned={key: entry.config for key, entry in table.configs.items()},
+        winners={key: entry.config for key, entry in table.winners.items()},
     )

@@ -4,21 +4,26 @@ import runpy
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
+from mxfp4_mm import InputError, register_strategy
 from mxfp4_mm.backends.hopper.config import DirectConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
-from mxfp4_mm.bundling.bundle import bundled_settings, make_bundle
+from mxfp4_mm.bundling.bundle import make_bundle
 from mxfp4_mm.bundling.server_rules import HEADER, broken_rules
+from mxfp4_mm.bundling.verification import Verdict
 from mxfp4_mm.problem import Settings, TuningKey
-from mxfp4_mm.runtime.tuning_table import Tuned, update_tuning_table
+from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.runtime.variables import tuning_table_path
 from mxfp4_mm.shapes import Shape
-from mxfp4_mm.tiles import asm_kernel_name
-from tests.helpers import CPU_STRATEGIES, GPU_STRATEGIES, assert_right, operands
+from mxfp4_mm.strategies.default import DEFAULT
+from mxfp4_mm.tiles import TileRow, asm_kernel_name
+from tests.helpers import CPU_STRATEGIES, GPU_STRATEGIES, assert_right, operands, plugin_source
 
+SMALL = "--shape", "4x32x256"
 # Runs the bundle where neither the package nor, if asked, Triton can be imported.
 ALONE = """
 import sys, torch
@@ -28,14 +33,14 @@ torch.save([custom_kernel((a, None, None, b, s)) for a, b, s in torch.load("in.p
 """
 
 
-@pytest.mark.parametrize("strategy", GPU_STRATEGIES)
-def test_each_bundle_keeps_the_servers_rules(cli, tmp_path, strategy):
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [*GPU_STRATEGIES, "16x2112x7168:csv,1-32:asm,fused"])
+def test_each_bundle_passes_its_own_checks(cli, tmp_path, strategy):
     path = tmp_path / "my file; $x.py"
-    code, out, _ = cli("bundle", "--strategy", strategy, "-o", path, "--json")
-    assert code == 0
-    assert shlex.split(json.loads(out)["command"])[-1] == str(path)
+    code, out, _ = cli("bundle", "--strategy", strategy, "-o", path, "--json", *SMALL)
+    assert code == 0 and shlex.split(json.loads(out)["command"])[-1] == str(path)
     source = path.read_text()
-    assert source == make_bundle(bundled_settings(Settings(strategy)))
+    assert source == bundle_source(strategy)
     assert "stream" not in source.lower() and "nvrtc" not in source.lower()
     guard = [sys.executable, "-m", "kernelguard", "--api-mode"]
     assert not json.loads(subprocess.check_output(guard, input=source.encode()))["should_filter"]
@@ -46,8 +51,8 @@ def test_each_bundle_keeps_the_servers_rules(cli, tmp_path, strategy):
     [("cpu", name) for name in CPU_STRATEGIES]
     + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in GPU_STRATEGIES],
 )
-def test_alone_in_an_empty_folder(cli, tmp_path, device, strategy):
-    assert cli("bundle", "--strategy", strategy, "-o", tmp_path / "submission.py")[0] == 0
+def test_alone_in_an_empty_folder(tmp_path, device, strategy):
+    (tmp_path / "submission.py").write_text(bundle_source(strategy))
     sets = [operands(4, 2880, 512, seed, device) for seed in (1, 2)]
     torch.save(sets, tmp_path / "in.pt")
     absent = ["mxfp4_mm"] + ["triton"] * (device == "cpu" and strategy == "auto")
@@ -56,34 +61,88 @@ def test_alone_in_an_empty_folder(cli, tmp_path, device, strategy):
         assert_right(result, *inputs)
 
 
-def test_tables_and_settings_are_baked_in(cli, tmp_path, monkeypatch):
+def test_tables_and_settings_are_baked_in(tmp_path, monkeypatch):
+    def baked(strategy):
+        (tmp_path / "b.py").write_text(make_bundle(replace(settings, strategy=strategy)).text)
+        return runpy.run_path(str(tmp_path / "b.py"))["SETTINGS"]
+
     shape, config = Shape(4, 32, 256), FusedConfig(8, 64, 512)
     odd = TuningKey("gfx950\n'); import os #:\n\n", 256, "triton", shape)
-    update_tuning_table(tuning_table_path(), odd, Tuned(config, 1.0))
-    hopper = TuningKey("sm_90", 132, "hopper", shape)
-    update_tuning_table(tuning_table_path(), hopper, Tuned(DirectConfig(8, 16, 8), 1.0))
-    kernel = asm_kernel_name((96, 128))
-    (tmp_path / "t.csv").write_text(f"cu_num,M,N,K,splitK,kernelName\n256,4,32,256,0,{kernel}")
-    monkeypatch.setenv("MXFP4_CONFIG_CSV", str(tmp_path / "t.csv"))
-    monkeypatch.setenv("MXFP4_ASM_MAX_M", "7")
-    monkeypatch.setenv("MXFP4_STRATEGY", "CSV")
-    assert cli("bundle", "-o", tmp_path / "b.py")[0] == 0
-    baked = runpy.run_path(str(tmp_path / "b.py"))["SETTINGS"]
-    assert (baked.strategy, baked.asm_max_m, baked.tuned) == ("csv", 7, {})
-    assert baked.tile_rows == ((shape, kernel, 256, None),)
-    assert cli("bundle", "--strategy", "auto", "-o", tmp_path / "b.py")[0] == 0
-    baked = runpy.run_path(str(tmp_path / "b.py"))["SETTINGS"]
-    assert {key: vars(value) for key, value in baked.tuned.items()} == {odd: vars(config)}
-    assert baked.tile_rows == ()
+    tuned = {odd: config, TuningKey("sm_90", 132, "hopper", shape): DirectConfig(8, 16, 8)}
+    rows = (TileRow(shape, asm_kernel_name((96, 128))),)
+    winners = {TuningKey("gfx950", 256, "any", shape): "asm"}
+    settings = Settings(asm_max_m=7, tile_rows=rows, tuned=tuned, winners=winners, cache_dir="/me")
+    csv, auto = baked("csv"), baked("auto")
+    assert (csv.strategy, csv.asm_max_m, csv.tile_rows) == ("csv", 7, rows)
+    assert (csv.tuned, csv.winners, csv.cache_dir, auto.tile_rows) == ({}, {}, None, ())
+    assert {key: vars(value) for key, value in auto.tuned.items()} == {odd: vars(config)}
+    assert auto.winners == winners and "def plan_asm" in (tmp_path / "b.py").read_text()
 
 
-def test_only_an_earlier_bundle_is_replaced_unasked(cli, tmp_path):
+def test_only_an_untouched_bundle_is_replaced_unasked(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("mxfp4_mm.cli.bundle.verify", lambda *_: Verdict([], [], None))
     path = tmp_path / "submission.py"
-    path.write_text("# my own work")
-    code, _, err = cli("bundle", "-o", path)
-    assert (code, path.read_text()) == (2, "# my own work") and "--force" in err
+    edited = bundle_source("fused").replace("num_warps=8", "num_warps=4")
+    for text, said in (("# my own work", "not a bundle"), (edited, "edited by hand")):
+        path.write_text(text)
+        code, _, err = cli("bundle", "-o", path)
+        assert (code, path.read_text()) == (2, text) and "--force" in err and said in err
     assert cli("bundle", "-o", path, "--force")[0] == cli("bundle", "-o", path)[0] == 0
     assert cli("bundle", "-o", tmp_path)[0] == 2
+
+
+CK = "a4w4_blockscale_256x32x128x128_16x16_intrawave_v3"
+
+
+@pytest.mark.parametrize(
+    ("variables", "row", "message"),
+    [
+        ({"STRATEGY": "csv"}, f"sm_90,132,4,2880,512,0,{asm_kernel_name((64, 128))}", "no row is"),
+        ({"STRATEGY": "csv"}, f"gfx950,256,256,3072,1536,0,{CK}", "256x3072x1536 .* Composable"),
+        ({"STRATEGY": "1-4:asm", "ASM_TILE": "256x256"}, "", "4x2880x512 .* 256 divides N"),
+        ({"STRATEGY": "fused", "BACKEND": "aiter"}, "", "has no fused kernel"),
+    ],
+    ids=["other GPU", "Composable Kernel", "tile", "backend"],
+)
+def test_settings_that_an_mi355x_cannot_run_are_refused(
+    cli, tmp_path, monkeypatch, variables, row, message
+):
+    (tmp_path / "t.csv").write_text(f"gfx,cu_num,M,N,K,splitK,kernelName\n{row}\n")
+    (tmp_path / "json.py").write_text("raise SystemExit('a scratch file in the folder was run')")
+    monkeypatch.chdir(tmp_path)
+    for name, value in (variables | {"CONFIG_CSV": "t.csv"}).items():
+        monkeypatch.setenv(f"MXFP4_{name}", value)
+    code, _, err = cli("bundle", "-o", "s.py")
+    assert code == 2 and re.search(message, err) and not (tmp_path / "s.py").exists(), err
+
+
+@pytest.mark.slow
+def test_a_tuned_configuration_that_cannot_fit_is_refused(cli, tmp_path):
+    pytest.importorskip("triton")
+    key = TuningKey("gfx950", 256, "triton", Shape(16, 2112, 7168))
+    config = FusedConfig(128, 128, 1024, num_warps=8, num_stages=4)
+    TuningTable(tuning_table_path()).save_config(key, Tuned(config, 1.0))
+    code, _, err = cli("bundle", "-o", tmp_path / "s.py", "--no-run")
+    assert code == 2 and "bytes of LDS" in err
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("a = a * 2", "fails on 4x32x256 here: .* wrong"),
+        ("open(__file__ + '.data')", "No such file"),
+    ],
+)
+def test_a_bundle_that_is_wrong_here_is_not_written(cli, plugin, tmp_path, body, message):
+    plugin("mine.py", plugin_source("mine", body))
+    code, _, err = cli("bundle", "--strategy", "mine", "-o", tmp_path / "s.py", *SMALL)
+    assert code == 1 and re.search(message, err) and not (tmp_path / "s.py").exists()
+
+
+def test_a_strategy_that_cannot_be_bundled_is_not_left_out():
+    register_strategy(replace(DEFAULT, name="local"))
+    with pytest.raises(InputError, match="cannot bundle strategy local: no importable module"):
+        bundle_source("1-4:local")
 
 
 GOOD = "\n".join([*HEADER, "def custom_kernel(data):\n    return data[0] @ data[1].T\n"])
@@ -117,7 +176,7 @@ def test_each_rule_can_be_broken(fault):
 
 
 def bundle_source(strategy, **settings):
-    return make_bundle(bundled_settings(Settings(strategy, **settings)))
+    return make_bundle(Settings(strategy, **settings)).text
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import json
+import re
 from functools import partial
 
 import pytest
 import torch
 
-from mxfp4_mm import UnsupportedError, format
+import mxfp4_mm
+from mxfp4_mm import UnsupportedError, format, register_strategy
 from mxfp4_mm.backends.torch_backend import torch_gemm
 from mxfp4_mm.harness.timing import Timing
 from mxfp4_mm.problem import Plan, Problem, Settings
@@ -61,12 +63,33 @@ def test_check_fails_when_the_format_itself_is_broken(cli, monkeypatch, name, sp
     assert cli("check", *SMALL)[0] == 1
 
 
-def test_bench_figures_agree_and_plot(cli, tmp_path, monkeypatch):
-    def timed(call, device, runs):
-        ours = {3: 2, 40: 8}[len(call())]
-        return Timing(*[ours if isinstance(call, partial) else 4] * 4)
+def test_one_strategy_that_raises_costs_only_its_own_rows(cli):
+    register_strategy(Strategy("broken", "", lambda _: None, lambda _: 1 / 0))
+    code, out, _ = cli("check", *SMALL, "--strategy", "all", "--json")
+    failed = [row for row in json.loads(out) if row["verdict"] == "fail"]
+    assert code == 1 and [row["requested"] for row in failed] == ["broken"] * 2
+    assert re.match(r"ZeroDivisionError: .*, at .*test_commands.py line", failed[0]["reason"])
 
-    monkeypatch.setattr("mxfp4_mm.cli.bench.time_call", timed)
+
+@pytest.mark.parametrize("command", ["check", "bench", "inspect"])
+def test_too_little_memory_is_not_a_failed_check(cli, monkeypatch, command):
+    for name in ("harness.trials.make_inputs", "backends.triton.inspection.inspect_shape"):
+        monkeypatch.setattr(f"mxfp4_mm.{name}", lambda *_: torch.empty(2**50, dtype=torch.uint8))
+    code, _, err = cli(command, "--shape", "5x32x256")
+    assert code == 2 and "too little memory" in err
+
+
+def test_the_version(cli):
+    assert cli("--version")[:2] == (0, f"mxfp4-mm {mxfp4_mm.__version__}\n")
+
+
+def test_bench_figures_agree_and_plot(cli, tmp_path, monkeypatch):
+    def timed(call, device, runs, seconds):
+        ours = {3: 2, 40: 8}[len(call())]
+        return Timing(*[ours if isinstance(call, partial) else 4] * 4, runs)
+
+    monkeypatch.setattr("mxfp4_mm.harness.jobs.time_call", timed)
+    monkeypatch.setattr("mxfp4_mm.harness.trials.time_call", timed)
     code, out, _ = cli("bench", *SMALL, "--runs", 3, "--json", "--plot", tmp_path / "t.png")
     report = json.loads(out)
     first, _ = report["results"]
@@ -88,9 +111,8 @@ def test_what_needs_a_gpu_says_so(cli):
         ("default", "torch")
     }
     assert "no: graphs need a GPU" in cli("strategies")[1]
-    for command in (["check", "--strategy", "fused"], ["tune"]):
-        code, _, err = cli(*command)
-        assert code == 2 and "need a GPU" in err
+    code, _, err = cli("check", "--strategy", "fused")
+    assert code == 2 and "need a GPU" in err
 
 
 @pytest.mark.parametrize(
@@ -101,6 +123,16 @@ def test_what_needs_a_gpu_says_so(cli):
         ("check --shape 4x30x64", {}, "N to be a positive multiple of 16, got 30"),
         ("bench --shape 4x32x96", {}, "K to be a positive multiple of 64, got 96"),
         ("check --shape 99999999999x32x64", {}, "fewer than 2^31"),
+        ("check gone.py", {}, "cannot read the submission gone.py"),
+        ("check .", {}, "Is a directory"),
+        ("bench --plot /proc/x/y.png", {}, "cannot write /proc/x/y.png"),
+        ("bundle -o /proc/x.py", {}, "cannot write /proc/x.py"),
+        ("report -o /proc/x", {}, "cannot write /proc/x/tuning.json"),
+        ("tune", {"MXFP4_TUNING_TABLE": "/proc/t.json"}, "cannot write /proc/t.json"),
+        ("compare gone.json gone.json", {}, "cannot read the saved run gone.json"),
+        ("check", {"MXFP4_TUNING_TABLE": "."}, "Is a directory"),
+        ("check", {"MXFP4_TUNING_TABLE": "~nobody-here/t"}, "no such file"),
+        ("check", {"MXFP4_PLUGINS": "gone.py"}, "gone.py: FileNotFoundError"),
         ("bench --plot x.txt", {}, "expected a .png"),
         ("check --strategy fast", {}, "--strategy: expected one of default, asm"),
         ("check", {"MXFP4_STRATEGY": "fast"}, "MXFP4_STRATEGY: expected one of default, asm"),

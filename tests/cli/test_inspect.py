@@ -12,7 +12,7 @@ from mxfp4_mm.cli.inspect import inspect
 from mxfp4_mm.cli.output import reserved_stdout
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.problem import TuningKey
-from mxfp4_mm.runtime.tuning_table import Tuned, update_tuning_table
+from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -88,8 +88,8 @@ def test_emit_into_a_file_is_an_input_error(tmp_path):
 def test_settings_tuned_on_an_mi355x_are_inspected(tmp_path, monkeypatch):
     tuned_here, tuned_elsewhere = Shape(4, 2880, 512), Shape(32, 2880, 512)
     table, entry = tmp_path / "tuning.json", Tuned(FusedConfig(4, 128, 256, 4, 2, 1), 1.0)
-    update_tuning_table(table, TuningKey("gfx950", 256, "triton", tuned_here), entry)
-    update_tuning_table(table, TuningKey("sm_90", 132, "triton", tuned_elsewhere), entry)
+    TuningTable(table).save_config(TuningKey("gfx950", 256, "triton", tuned_here), entry)
+    TuningTable(table).save_config(TuningKey("sm_90", 132, "triton", tuned_elsewhere), entry)
     monkeypatch.setenv("MXFP4_TUNING_TABLE", str(table))
     reports = json.loads(run_inspect("--json", "--shape", tuned_here, "--shape", tuned_elsewhere))
     assert [(r["tuned"], r["workgroups"]) for r in reports] == [(True, 23), (False, 180)]

@@ -1,22 +1,17 @@
 import json
-import time
 
 import pytest
 import torch
 
-from mxfp4_mm import InputError, UnsupportedError, gemm
+from mxfp4_mm import InputError, gemm
 from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
-from mxfp4_mm.backends.torch_backend import torch_gemm
 from mxfp4_mm.backends.triton.config import FusedConfig
-from mxfp4_mm.harness.search import Space, search
-from mxfp4_mm.problem import Problem, Settings, TuningKey
-from mxfp4_mm.runtime.dispatch import plan_for
-from mxfp4_mm.runtime.machine import default_device
-from mxfp4_mm.runtime.tuning_table import Tuned, read_tuning_table, update_tuning_table
+from mxfp4_mm.problem import Problem, TuningKey
+from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.runtime.variables import current_settings, tuning_table_path
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.registry import plan_strategy
-from mxfp4_mm.target import Target, target_of
+from mxfp4_mm.target import Target
 from tests.helpers import operands
 
 # As version 1 wrote it. Every later release must open this text.
@@ -36,15 +31,15 @@ SHAPE = Shape(4, 32, 256)
 def test_version_1_opens_and_survives_an_update(tmp_path):
     path = tmp_path / "tuning.json"
     path.write_text(VERSION_1)
-    before = read_tuning_table(path)
+    before = TuningTable(path).configs
     assert [tuned.config for tuned in before.values()] == [
         FusedConfig(8, 64, 512),
         DirectConfig(8, 16, 8),
         PipelinedConfig(64, 128, 2, 1, 8, 128, 8),
     ]
     key, tuned = TuningKey("sm_80", 108, "triton", SHAPE), Tuned(FusedConfig(), 4.0)
-    update_tuning_table(path, key, tuned)
-    assert read_tuning_table(path) == before | {key: tuned}
+    TuningTable(path).save_config(key, tuned)
+    assert TuningTable(path).configs == before | {key: tuned}
 
 
 @pytest.mark.parametrize(
@@ -70,9 +65,10 @@ def test_a_damaged_table_is_named_before_anything_runs(old, new, message):
 def test_an_entry_for_an_unknown_kernel_is_skipped_and_kept(tmp_path):
     path = tmp_path / "tuning.json"
     path.write_text(VERSION_1.replace("hopper-direct", "blackwell"))
-    update_tuning_table(path, TuningKey("sm_80", 108, "triton", SHAPE), Tuned(FusedConfig(), 4.0))
-    with pytest.warns(UserWarning, match="unknown kernels .'blackwell'"):
-        assert len(read_tuning_table(path)) == 3
+    with pytest.warns(UserWarning, match="skipped entry 2, since .* no kernel 'blackwell'"):
+        table = TuningTable(path)
+    assert len(table.configs) == 2
+    table.save_config(TuningKey("sm_80", 108, "triton", SHAPE), Tuned(FusedConfig(), 4.0))
     assert json.loads(path.read_text())["entries"][1]["kernel"] == "blackwell"
 
 
@@ -94,53 +90,30 @@ def test_fused_plans_with_the_tables_entry():
     assert (kernel(256), kernel(128)) == ("8x64x512", "4x64x256")
 
 
-def test_the_search_takes_the_fastest_right_candidate():
-    def build(name):
-        if name == "too large":
-            raise UnsupportedError("no room")
-
-        def run(*inputs):
-            time.sleep({"slow": 0.08, "quick": 0.01, "wrong": 0}[name])
-            return torch_gemm(*inputs) + (name == "wrong")
-
-        return run
-
-    problem = Problem(SHAPE, target_of(torch.device("cpu")), Settings())
-    outcome = search(problem, ["slow", "wrong", "too large", "quick"], build, 3)
-    assert outcome.best == "quick" and outcome.microseconds < outcome.first_microseconds
-    assert [line.split(":")[0] for line in outcome.rejected] == ["'wrong'", "'too large'"]
-
-
-def test_an_interrupted_run_keeps_what_it_finished_and_resumes(cli, monkeypatch):
-    searched = []
-
-    def space(problem):
-        searched.append(problem.shape.m)
-        if searched == [4, 8]:
-            raise KeyboardInterrupt
-        return Space([FusedConfig()], lambda config: torch_gemm)
-
-    monkeypatch.setenv("MXFP4_BACKEND", "triton")
-    monkeypatch.setattr("mxfp4_mm.cli.tune.fused_refusal", lambda problem: None)
-    monkeypatch.setattr("mxfp4_mm.cli.tune.fused_space", space)
-    command = "tune", "--shape", "4x32x256", "--shape", "8x32x256", "--runs", 2, "--json"
-    assert cli(*command)[0] == 130
-    assert [report["status"] for report in json.loads(cli(*command)[1])] == ["kept", "tuned"]
-    assert searched == [4, 8, 8] and len(current_settings().tuned) == 2
+@pytest.mark.parametrize("arch", ["GFX950", " MI355X", "AMD Instinct MI355X", "gfx950:sramecc+"])
+def test_other_names_for_an_architecture(tmp_path, arch):
+    (path := tmp_path / "t.json").write_text(VERSION_1.replace("gfx950", arch))
+    assert TuningKey("gfx950", 256, "triton", SHAPE) in TuningTable(path).configs
 
 
 @pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param("triton", marks=pytest.mark.gpu),
-        pytest.param("hopper", marks=pytest.mark.hopper),
-    ],
+    ("old", "new"), [("gfx950", "radeon"), ("gfx950", "gfx90a"), ("sm_90", "sm_80"), ("132", "0")]
 )
-def test_fused_runs_what_the_tuner_saved(cli, monkeypatch, backend):
-    monkeypatch.setenv("MXFP4_BACKEND", backend)
-    assert cli("tune", "--shape", SHAPE, "--limit", 3, "--runs", 3)[0] == 0
-    (key,) = read_tuning_table(tuning_table_path())
-    odd = FusedConfig(32, 32, 256) if backend == "triton" else DirectConfig(24, 48, 4)
-    update_tuning_table(tuning_table_path(), key, Tuned(odd, 1.0))
-    plan = plan_for("fused", SHAPE, default_device(), current_settings())
-    assert plan.kernel == ("32x32x256" if backend == "triton" else "direct 24x48")
+def test_an_entry_that_can_never_match_is_named(tmp_path, old, new):
+    (path := tmp_path / "t.json").write_text(VERSION_1.replace(old, new))
+    with pytest.warns(UserWarning, match=f"skipped entry ., since no .*{new}"):
+        assert len(TuningTable(path).configs) < 3
+
+
+def test_winners_outlive_a_write_by_the_first_release(tmp_path):
+    (path := tmp_path / "t.json").write_text(VERSION_1)
+    key = TuningKey("gfx950", 256, "any", SHAPE)
+    for name in ("csv", "asm"):
+        TuningTable(path).save_winner(key, Tuned(name, 2.0))
+    stored = json.loads(path.read_text())
+    assert stored["version"] == 1 and stored["entries"] == json.loads(VERSION_1)["entries"]
+    (copied := tmp_path / "copied.json").write_text(path.read_text())
+    path.write_text(VERSION_1)  # that release keeps only the keys that it knows
+    assert TuningTable(path).winners == TuningTable(copied).winners == {key: ("asm", 2.0)}
+    path.unlink()
+    assert TuningTable(path).winners == {}

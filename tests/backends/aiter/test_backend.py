@@ -323,7 +323,7 @@ def test_json_stays_pure_though_aiter_logs(aiter, cli):
 
 @one_version
 @pytest.mark.parametrize("command", ["check --strategy default", "tune --limit 2 --csv t.csv"])
-def test_a_gemm_that_returns_zeros_fails(aiter, cli, monkeypatch, tmp_path, command):
+def test_a_gemm_that_returns_zeros_fails(aiter, cli, in_process, monkeypatch, tmp_path, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("aiter.gemm_a4w4", lambda a, b, *x, **_: a.new_zeros(4, 32).bfloat16())
     monkeypatch.setattr("aiter.gemm_a4w4_asm", lambda *x, **_: x[4].zero_())
@@ -332,7 +332,7 @@ def test_a_gemm_that_returns_zeros_fails(aiter, cli, monkeypatch, tmp_path, comm
 
 
 @one_version
-def test_tune_writes_a_file_that_csv_then_follows(aiter, cli, tmp_path, monkeypatch):
+def test_tune_writes_a_file_that_csv_then_follows(aiter, cli, in_process, tmp_path, monkeypatch):
     monkeypatch.setattr("mxfp4_mm.harness.timing._FILL_FLOATS", 1)
     path = tmp_path / "tuned.csv"
     for shape in ("4x32x256", "8x64x256"):

@@ -57,6 +57,7 @@ EMULATED = {
     "gfx950 asm 19x176x1856": "d2bf412e6d2d466e",
     "gfx950 default 300x1008x256": "e8f33a2fae029256",
     "gfx950 launch for aiter": "6816627c110bc1e9",
+    "gfx950 example": "43daad477dd358f6",
     "gfx942 fused 16x2112x7168": "1f8ec587db0b8030",
     "gfx942 fused 19x176x1856": "275a0069a68ce6f6",
     "gfx942 asm 19x176x1856": "766c5b3a14624838",
