@@ -1,8 +1,11 @@
 """Compile CUDA C++ with NVRTC, and keep the result on disk."""
 
+import functools
 import hashlib
 import os
 import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +16,16 @@ from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.files import write_atomically
 
 SOURCE_FOLDER = Path(__file__).parent
+_MAX_THREADS = 32
 
 
 class Build(NamedTuple):
     """One compilation: `<name>.cu`, whose kernel is `mxfp4_<name>`, with these macros."""
 
     name: str
-    macros: tuple[tuple[str, int], ...]
+    macros: tuple[tuple[str, int | str], ...]
+    threads: int  # of a block, and the macro THREADS
+    shared_bytes: int  # of a block, and the macro SHARED_BYTES
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -32,10 +38,12 @@ def checked(result: tuple[Any, ...]) -> Any:
 def compile_cubin(build: Build) -> tuple[bytes, str]:
     """Machine code for sm_90a and the assembler's report. This needs no GPU."""
     source = (SOURCE_FOLDER / f"{build.name}.cu").read_bytes()
+    macros = [*build.macros, ("THREADS", build.threads), ("SHARED_BYTES", build.shared_bytes)]
     options = [b"-arch=sm_90a", b"-std=c++17", b"--ptxas-options=-v"]
     options += [b"-I" + os.fsencode(SOURCE_FOLDER)]
-    options += [f"-D{name}={value}".encode() for name, value in build.macros]
-    program = checked(nvrtc.nvrtcCreateProgram(source, f"{build.name}.cu".encode(), 0, [], []))
+    prelude = "".join(f"#define {name} {value}\n" for name, value in macros) + "#line 1\n"
+    name = f"{build.name}.cu".encode()
+    program = checked(nvrtc.nvrtcCreateProgram(prelude.encode() + source, name, 0, [], []))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -67,3 +75,9 @@ def cached_cubin(build: Build, cache_dir: str | None = None) -> bytes:
         message = f"cannot cache kernels in {folder} ({error.strerror}); set MXFP4_CACHE_DIR"
         warnings.warn(message, stacklevel=1)
     return cubin
+
+
+def cached_cubins(builds: Iterable[Build], cache_dir: str | None = None) -> list[bytes]:
+    """`cached_cubin` of each build, in threads. NVRTC runs without the interpreter's lock."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        return list(pool.map(functools.partial(cached_cubin, cache_dir=cache_dir), builds))

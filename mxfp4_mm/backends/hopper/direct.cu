@@ -1,47 +1,120 @@
 // Small M, where latency is everything: operands go from global memory straight to registers and
 // into mma.sync. K is split over the warps of a cluster, which add up through shared memory.
 //
-// Weights are the 16-row operand and A the 8-column one, so a small M wastes little. In a step of
-// 64 along K, lane (g, t) holds values 16 t .. 16 t + 15 of row g of A and of weight rows g, g + 8.
+// Weights are the 16-row operand and x the 8-column one, so a small M wastes little. In each step
+// along K, lane (g, t) holds the t-th quarter of row g of x and of weight rows g and g + 8. That is
+// half a block in the shuffled layout, and a whole block in the standard one.
 //
-// Compile-time constants: K, and the fields of DirectConfig in config.py.
+// The macros come from `direct_build` in builds.py.
 #include "async.cuh"
+#include "decode.cuh"
+#include "output.cuh"
+#include "quantize.cuh"
 
-constexpr u32 M_TILES = TILE_M / 8, N_TILES = TILE_N / 16, STEPS = K / 64;
-constexpr u32 STRIDE = SPLIT * WARPS, TURNS = (STEPS + STRIDE - 1) / STRIDE;
-
-struct Step {
-  alignas(16) u32 a[M_TILES][8];
-  uint2 weights[N_TILES][2];
-  u32 scales[N_TILES][2];
+struct Arguments {
+  const uint4* x;
+  const u8 *codes, *scales;
+  const u16* bias;  // or null
+  u16* out;
+  u32 m, n;
 };
 
-// Where a lane reads its first step.
+constexpr u32 M_TILES = TILE_M / 8, N_TILES = TILE_N / 16, BLOCKS = K / 32;
+constexpr u32 WORDS = SHUFFLED ? 2 : 4;  // of eight values, in a lane's part of a step
+constexpr u32 STEPS = ceil_div(BLOCKS, WORDS), STRIDE = SPLIT * WARPS;
+constexpr u32 TURNS = ceil_div(STEPS, STRIDE);
+constexpr u32 SCALE_TILES = ceil_div(BLOCKS, 8);
+static_assert(STRIDE % 4 == 0, "a lane keeps its place within a tile of shuffled scales");
+
+// A lane's part of one step: of 8 rows of x, and of 16 weight rows.
+struct alignas(16) Activations {
+  u32 pairs[4 * WORDS];
+};
+
+struct Weights {
+  u32 codes[2][WORDS], scales[2];
+};
+
+// Codes are read once, so they stay out of L1, and are the first to leave L2.
+DEVICE void load_codes(u32 (&d)[4], const u8* source) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+               : "l"(source));
+}
+
+DEVICE void load_codes(u32 (&d)[2], const u8* source) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(d[0]), "=r"(d[1])
+               : "l"(source));
+}
+
+// A lane's loads. Past the last row of x, that row is used again. A tile of weights is whole unless
+// SHORT_N says that N is less than one, so most of their addresses differ by constants.
 struct Reader {
-  const uint4* a[M_TILES];
-  const uint2* weights[N_TILES];
-  const u8* scales[N_TILES];
-  u32 first_step;
+  const uint4* x[M_TILES];
+  const u8 *codes, *scales;
+  u32 first_column, last_row, first_step, g, t;
+
+  DEVICE Reader(const Arguments& args, u32 first_row, u32 first_column, u32 step, u32 g, u32 t)
+      : first_column(first_column), last_row(args.n - 1), first_step(step), g(g), t(t) {
+    UNROLL for (int i = 0; i < M_TILES; ++i) {
+      const u32 row = min(first_row + 8 * i + g, args.m - 1);
+      x[i] = args.x + (row * (K / 8) + (step * 4 + t) * WORDS);
+    }
+    if (SHUFFLED) {  // docs/format.md describes these layouts.
+      codes = args.codes + (first_column * (K / 2) + step * 512 + t / 2 * 256 + g * 16 + t % 2 * 8);
+      scales = args.scales + ((first_column / 32 * SCALE_TILES + step / 4) * 256 + step % 2 * 128 +
+                              t / 2 * 64 + g * 4 + (step & 2));
+    } else {
+      const u64 block = u64(SHORT_N ? 0 : first_column + g) * BLOCKS + step * 4 + t;
+      codes = args.codes + block * 16, scales = args.scales + block;
+    }
+  }
 
   DEVICE bool has(u32 turn) const {
     return turn < STEPS / STRIDE || (turn < TURNS && first_step + turn * STRIDE < STEPS);
   }
 
-  DEVICE void read(u32 turn, Step& step) const {
+  DEVICE bool past_k(u32 turn) const {
+    return BLOCKS % WORDS && (first_step + turn * STRIDE) * 4 + t >= BLOCKS;
+  }
+
+  DEVICE void read(u32 turn, Activations (&rows)[M_TILES]) const {
     if (!has(turn)) return;
     UNROLL for (int i = 0; i < M_TILES; ++i) {
-      UNROLL for (int word = 0; word < 2; ++word)
-        reinterpret_cast<uint4*>(step.a[i])[word] = __ldg(a[i] + turn * STRIDE * 8 + word);
-    }
-    UNROLL for (int j = 0; j < N_TILES; ++j) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        step.weights[j][half] = __ldg(weights[j] + turn * STRIDE * 64 + 16 * half);
-        step.scales[j][half] = __ldg(scales[j] + turn * STRIDE * 64 + 32 * half);
+      UNROLL for (int word = 0; word < WORDS; ++word) {
+        reinterpret_cast<uint4*>(rows[i].pairs)[word] =
+            past_k(turn) ? uint4{} : x[i][turn * STRIDE * 4 * WORDS + word];
       }
     }
   }
+
+  DEVICE void read_tile(u32 turn, u32 tile, Weights& weights) const {
+    if (past_k(turn)) {
+      weights = {};
+      return;
+    }
+    UNROLL for (u32 half = 0; half < 2; ++half) {
+      if (SHUFFLED) {
+        const u32 group = SHORT_N ? min(tile, last_row / 16) : tile;
+        const u32 in_scales = first_column / 16 % 2 + group;  // two groups share their tiles
+        load_codes(weights.codes[half], codes + group * K * 8 + turn * STRIDE * 512 + half * 128);
+        weights.scales[half] = (scales + (in_scales / 2 * SCALE_TILES * 256 +
+                                          in_scales % 2))[turn * STRIDE * 64 + half * 32];
+      } else {
+        const u32 row = SHORT_N ? min(16 * tile + 8 * half + g, last_row) : 16 * tile + 8 * half;
+        weights.scales[half] = (scales + turn * STRIDE * 4)[u64(row) * BLOCKS];
+        load_codes(weights.codes[half], codes + turn * STRIDE * 64 + u64(row) * BLOCKS * 16);
+      }
+    }
+  }
+
+  DEVICE void read(u32 turn, Weights (&weights)[N_TILES]) const {
+    if (!has(turn)) return;
+    UNROLL for (u32 tile = 0; tile < N_TILES; ++tile)
+      read_tile(turn, tile, weights[tile]);
+  }
 };
-static_assert(STRIDE % 4 == 0, "a lane keeps its place within a tile of scales");
 
 DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -49,48 +122,65 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// Bring x to bf16, quantize it if the format is MXFP4, and order it as `decode_word` does.
+DEVICE void convert(const Activations (&loaded)[M_TILES], Activations (&x)[M_TILES]) {
+  Activations values[M_TILES];
+  u32 exponents[M_TILES], top_exponent = 0;
+  UNROLL for (int i = 0; i < M_TILES; ++i) {
+    UNROLL for (int p = 0; p < 4 * WORDS; ++p)
+      values[i].pairs[p] = as_bf16x2<HALF_X>(loaded[i].pairs[p]);
+    if (ACTIVATIONS != MXFP4) continue;
+    u32 peak = peak_of(values[i].pairs);
+    if (SHUFFLED) peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+    exponents[i] = block_exponent(peak);
+    top_exponent = max(top_exponent, exponents[i]);
+  }
+  if (RARELY(top_exponent > LARGE_EXPONENT)) {
+    UNROLL for (int i = 0; i < M_TILES; ++i)
+      quantize_values<true>(values[i].pairs, exponents[i]);
+  } else if (ACTIVATIONS == MXFP4) {
+    UNROLL for (int i = 0; i < M_TILES; ++i)
+      quantize_values<false>(values[i].pairs, exponents[i]);
+  }
+  UNROLL for (int i = 0; i < M_TILES; ++i) {
+    UNROLL for (int p = 0; p < 4 * WORDS; ++p)
+      x[i].pairs[p] = pair_of(values[i].pairs + p / 4 * 4, p % 4);
+  }
+}
+
 template <bool ANY_RANGE>
-DEVICE void multiply(const Step& step, float (&acc)[N_TILES][M_TILES][4]) {
-  UNROLL for (int word = 0; word < 2; ++word) {
-    UNROLL for (int j = 0; j < N_TILES; ++j) {
-      u32 w[2][4];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const uint2 codes = step.weights[j][half];
-        decode_word<ANY_RANGE>(word ? codes.y : codes.x,
-                               decode_factors<ANY_RANGE>(step.scales[j][half] * BOTH), w[half]);
-      }
-      UNROLL for (int p = 0; p < 4; p += 2) {
-        UNROLL for (int i = 0; i < M_TILES; ++i) {
-          const u32* a = step.a[i] + 4 * word;
-          mma(acc[j][i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pair_of(a, p),
-              pair_of(a, p + 1));
-        }
+DEVICE void multiply(const Weights& weights, const Activations (&x)[M_TILES],
+                     float (&sums)[M_TILES][4]) {
+  UNROLL for (int word = 0; word < WORDS; ++word) {
+    u32 w[2][4];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      decode_word<ANY_RANGE>(weights.codes[half][word],
+                             decode_factors<ANY_RANGE>(weights.scales[half] * BOTH), w[half]);
+    }
+    UNROLL for (int p = 0; p < 4; p += 2) {
+      UNROLL for (int i = 0; i < M_TILES; ++i) {
+        const u32* pairs = x[i].pairs + 4 * word + p;
+        mma(sums[i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pairs[0], pairs[1]);
       }
     }
   }
 }
 
-// A usually arrives first, so it is quantized before anything waits for the weights.
-DEVICE void accumulate(Step& step, float (&acc)[N_TILES][M_TILES][4]) {
-  u32 exponents[M_TILES], top_exponent = 0, scale_bits = 0;
-  UNROLL for (int i = 0; i < M_TILES; ++i) {
-    const u32 peak = peak_of(step.a[i]);
-    exponents[i] = block_exponent(absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1)));
-    top_exponent = max(top_exponent, exponents[i]);
-  }
-  if (RARELY(top_exponent > LARGE_EXPONENT)) {
-    UNROLL for (int i = 0; i < M_TILES; ++i)
-      quantize_values<true>(step.a[i], exponents[i]);
-  } else {
-    UNROLL for (int i = 0; i < M_TILES; ++i)
-      quantize_values<false>(step.a[i], exponents[i]);
-  }
-  UNROLL for (auto& pair : step.scales)
-    scale_bits |= pair[0] | pair[1];
+// Add one step to `sums`. x usually arrives first, so it is converted before anything waits for the
+// weights.
+DEVICE void accumulate(const Activations (&loaded)[M_TILES], const Weights (&weights)[N_TILES],
+                       float (&sums)[N_TILES][M_TILES][4]) {
+  Activations x[M_TILES];
+  convert(loaded, x);
+  u32 scale_bits = 0;
+  UNROLL for (const Weights& tile : weights)
+    scale_bits |= tile.scales[0] | tile.scales[1];
   if (RARELY(__any_sync(ALL_LANES, scale_bits >= LARGE_SCALE))) {
-    multiply<true>(step, acc);
+    UNROLL for (u32 j = 0; j < N_TILES; ++j)
+      multiply<true>(weights[j], x, sums[j]);
   } else {
-    multiply<false>(step, acc);
+    UNROLL for (u32 j = 0; j < N_TILES; ++j)
+      multiply<false>(weights[j], x, sums[j]);
   }
 }
 
@@ -101,33 +191,25 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32)
+extern "C" __global__ void __launch_bounds__(THREADS)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-        mxfp4_direct(const uint4* __restrict__ a, const uint2* __restrict__ weights,
-                     const u8* __restrict__ scales, u16* __restrict__ out, u32 m, u32 n) {
+        mxfp4_direct(const Arguments args) {
   extern __shared__ Shared shared[];
-  const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4,
-            rank = blockIdx.x % SPLIT;
-  const u32 first_row = blockIdx.x / SPLIT * TILE_M, first_group = n_tile_index() * N_TILES;
-  const u32 step = rank * WARPS + warp;
-
-  // Past an edge, the last row is used again and the results are dropped.
-  Reader reader;
-  reader.first_step = step;
-  UNROLL for (int i = 0; i < M_TILES; ++i)
-    reader.a[i] = a + (min(first_row + 8 * i + g, m - 1) * (K / 8) + step * 8 + t * 2);
-  UNROLL for (int j = 0; j < N_TILES; ++j) {
-    const u32 group = min(first_group + j, n / 16 - 1),
-              tile = group / 2 * ((K + 255) / 256) + step / 4;
-    // See docs/format.md for the layouts.
-    reader.weights[j] = weights + (group * K + step * 64 + t / 2 * 32 + g * 2 + t % 2);
-    reader.scales[j] =
-        scales + (tile * 256 + step % 2 * 128 + t / 2 * 64 + g * 4 + (step & 2) + group % 2);
-  }
-  Step loaded;
-  reader.read(0, loaded);
+  const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const u32 rank = blockIdx.x % SPLIT, first_row = blockIdx.x / SPLIT * TILE_M;
+  // Tiles along N take two dimensions of the grid, because its y alone would stop at 65,535.
+  // The last tile moves back to end at N, and leaves the columns before `own_column` to others.
+  const u32 own_column = (blockIdx.z * 32768 + blockIdx.y) * TILE_N;
+  const u32 first_column = SHORT_N ? 0 : min(own_column, args.n - TILE_N);
+  const Reader reader(args, first_row, first_column, rank * WARPS + warp, g, t);
+  wait_for_previous_kernel();
+  Activations loaded[M_TILES];
+  Weights weights[N_TILES];
+  reader.read(0, loaded), reader.read(0, weights);
+  // In the shortest kernels, the next one's start would get in the way of the loads.
+  if (TURNS > 1) let_next_kernel_start();
 
   const u32 arrived = address_of(&shared->arrived);
   if (SPLIT > 1) {
@@ -140,25 +222,29 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     cluster_arrive();
   }
 
-  float acc[N_TILES][M_TILES][4] = {};
-#pragma unroll(TURNS <= 4 ? TURNS : 1)
+  float sums[N_TILES][M_TILES][4] = {};
+#pragma unroll(TURNS* N_TILES <= 8 ? TURNS : 1)
   for (u32 turn = 0; turn < TURNS; ++turn) {
-    if (reader.has(turn)) accumulate(loaded, acc);
+    if (reader.has(turn)) accumulate(loaded, weights, sums);
     reader.read(turn + 1, loaded);
+    reader.read(turn + 1, weights);
   }
+  if (TURNS == 1) let_next_kernel_start();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
       UNROLL for (int r = 0; r < 4; ++r)
-        shared->partials[warp][8 * i + 2 * t + r % 2][16 * j + 8 * (r / 2) + g] = acc[j][i][r];
+        shared->partials[warp][8 * i + 2 * t + r % 2][16 * j + 8 * (r / 2) + g] = sums[j][i][r];
     }
   }
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
   UNROLL for (u32 first = 0; first < TILE_M * TILE_N / 2; first += WARPS * 32) {
-    const u32 index = first + threadIdx.x, row = index / (TILE_N / 2),
-              column = index % (TILE_N / 2) * 2;
+    const u32 index = first + threadIdx.x, row = index / (TILE_N / 2);
+    const u32 column = index % (TILE_N / 2) * 2;
     if (first + WARPS * 32 > TILE_M * TILE_N / 2 && index >= TILE_M * TILE_N / 2) break;
+    const u32 out_row = first_row + row, out_column = first_column + column;
+    const u32 bias_pair = SHUFFLED ? 0 : load_bias(args.bias, out_column, args.n);
     float2 sum = reinterpret_cast<const float2&>(shared->partials[0][row][column]);
     UNROLL for (int source = 1; source < WARPS; ++source) {
       const float2 part = reinterpret_cast<const float2&>(shared->partials[source][row][column]);
@@ -174,8 +260,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
       const float2 part = shared->from_others[other][index];
       sum = {sum.x + part.x, sum.y + part.y};
     }
-    const u32 out_row = first_row + row, out_column = first_group * 16 + column;
-    if (out_row < m && out_column < n)
-      reinterpret_cast<u32&>(out[out_row * n + out_column]) = to_bf16x2(sum.x, sum.y);
+    if (!SHUFFLED) {  // The task's call has no bias.
+      const float2 bias = to_floats<HALF_OUT>(bias_pair);
+      sum = {sum.x + bias.x, sum.y + bias.y};
+    }
+    if (out_row < args.m && out_column < args.n && out_column + !ALIGNED_N >= own_column) {
+      store_pair(args.out + u64(out_row) * args.n + out_column, to_pair<HALF_OUT>(sum.x, sum.y),
+                 out_column, args.n);
+    }
   }
 }

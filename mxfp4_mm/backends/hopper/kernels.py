@@ -1,10 +1,16 @@
 """The Hopper kernels as entries of the package's list. Importing this needs no CUDA."""
 
-from functools import partial
+import functools
 
 from mxfp4_mm.backends.base import Kernel, is_installed
-from mxfp4_mm.backends.hopper.config import DirectConfig, HopperConfig, PipelinedConfig
-from mxfp4_mm.backends.hopper.selection import hopper_candidates
+from mxfp4_mm.backends.hopper.config import (
+    DirectConfig,
+    HopperConfig,
+    PipelinedConfig,
+    TiledConfig,
+)
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.backends.hopper.selection import best_config, bucket_of, ranked_configs
 from mxfp4_mm.problem import Gemm, Problem
 from mxfp4_mm.target import Target
 
@@ -22,27 +28,37 @@ def _refusal(problem: Problem) -> str | None:
 
 
 def _candidates(kind: type, problem: Problem) -> list[HopperConfig]:
-    ranked = hopper_candidates(problem.shape, problem.target.compute_units)
+    m, n, k = problem.shape
+    ranked = ranked_configs(Product(n, k), bucket_of(m), problem.target.compute_units)
     return [config for config in ranked if type(config) is kind]
 
 
 def _default(kind: type, problem: Problem) -> HopperConfig | None:
-    best = hopper_candidates(problem.shape, problem.target.compute_units)[0]
+    m, n, k = problem.shape
+    best = best_config(Product(n, k), bucket_of(m), problem.target.compute_units)
     return best if type(best) is kind else None
 
 
-def _build(problem: Problem, config: HopperConfig) -> tuple[str, Gemm]:
-    from mxfp4_mm.backends.hopper.launch import plan_hopper
+@functools.lru_cache(maxsize=4096)
+def _bind(
+    config: HopperConfig, n: int, k: int, device: int, cache_dir: str | None
+) -> tuple[str, Gemm]:
+    """One call serves every M, so planning a new M binds nothing."""
+    from mxfp4_mm.backends.hopper.launch import bind_gemm
 
-    shape, target, settings = problem
-    return str(config), plan_hopper(shape, config, target.device, settings.cache_dir)
+    return str(config), bind_gemm(config, n, k, device, cache_dir)
+
+
+def _build(problem: Problem, config: HopperConfig) -> tuple[str, Gemm]:
+    _, n, k = problem.shape
+    return _bind(config, n, k, problem.target.device.index, problem.settings.cache_dir)
 
 
 def _precompile(problem: Problem, config: HopperConfig) -> None:
+    from mxfp4_mm.backends.hopper.builds import builds_of
     from mxfp4_mm.backends.hopper.compiler import cached_cubin
-    from mxfp4_mm.backends.hopper.launch import builds_of
 
-    for build in builds_of(config, problem.shape.k):
+    for build in builds_of(config, Product(problem.shape.n, problem.shape.k)):
         cached_cubin(build, problem.settings.cache_dir)
 
 
@@ -53,10 +69,14 @@ HOPPER_KERNELS = tuple(
         kind,
         _serves,
         _refusal,
-        partial(_default, kind),
+        functools.partial(_default, kind),
         _build,
-        candidates=partial(_candidates, kind),
+        candidates=functools.partial(_candidates, kind),
         precompile=_precompile,
     )
-    for name, kind in (("hopper-direct", DirectConfig), ("hopper-pipelined", PipelinedConfig))
+    for name, kind in (
+        ("hopper-direct", DirectConfig),
+        ("hopper-pipelined", PipelinedConfig),
+        ("hopper-tiled", TiledConfig),
+    )
 )

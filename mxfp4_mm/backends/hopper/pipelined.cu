@@ -1,19 +1,28 @@
-// Larger M: wgmma, with decoded weights as its register operand and quantized A as its
-// shared-memory one. A block computes the transpose of one tile of C, and its warps have three
-// roles:
+// The task's call at middling M and short K, in one launch. Like `tiled.cu` it uses wgmma, with
+// decoded weights as the register operand. But K is a constant, and A is reordered as it is
+// quantized, which allows the cheaper decoding. A block computes the transpose of one tile of C:
 //
 // - The producer copies A, weights and scales into a ring of stages, one step of K to a stage.
-// - Quantizers quantize A in place. With QUANTIZE_WARPS = 0 there are none: `quantize_a.cu` ran
-// first.
+// - Quantizers quantize A in place.
 // - Consumers each decode 16 weight rows. TEAMS sets of them take turns at the steps.
 //
 // A cluster of SPLIT blocks shares K. Partial sums meet in shared memory, in a fixed order.
 //
-// Compile-time constants: K, and the fields of PipelinedConfig in config.py, which checks them.
+// The macros come from `pipelined_build` in builds.py.
 #include "async.cuh"
+#include "decode.cuh"
+#include "quantize.cuh"
 #include "wgmma.cuh"
 
-constexpr u32 STAGES = SLOTS, QUANTIZE_WARPS = ROUND_WARPS;  // tuning tables store those names
+// There is one tensor map, because with more than 256 bytes of arguments every other launch can
+// take 0.9 µs longer (measured on an H100).
+struct Arguments {
+  TensorMap a_map;
+  const u8 *codes, *scales;
+  u16* out;
+  u32 m, n;
+};
+
 constexpr u32 M_TILES = TILE_M / 8, GROUPS = TILE_N / 16, PANELS = STEP / 64;
 constexpr u32 ALL_STEPS = (K + STEP - 1) / STEP, MAX_STEPS = (ALL_STEPS + SPLIT - 1) / SPLIT;
 // The warps that share K for a group of weight rows each finish an equal share of the rows of A.
@@ -45,89 +54,92 @@ struct Block {
   DEVICE static u32 stage(u32 step) { return REFILL ? step % STAGES : step; }
   DEVICE u32 barrier(u32 kind, u32 step) const { return base + kind + stage(step) * 8; }
   DEVICE void wait(u32 kind, u32 step) const {
-    barrier_wait(barrier(kind, step), REFILL ? step / STAGES : 0);
+    barrier_wait(barrier(kind, step), REFILL ? step / STAGES % 2 : 0);
   }
 };
 
 struct Producer {
+  static constexpr u32 GROUP_BYTES = STEP * 8;
   const Block& block;
-  const TensorMap &a, &codes, &scales;
+  const Arguments& args;
 
-  DEVICE void fetch_weights(u32 step) const {
-    const u32 ready = block.barrier(READY, step), stage = block.stage(step),
-              at = (block.first_step + step) * STEP;
-    barrier_expect(ready, CODE_BYTES + SCALE_BYTES + (QUANTIZE_WARPS ? 0 : A_BYTES));
-    copy_box(block.base + CODES + stage * CODE_BYTES, codes, at, block.first_group, ready);
-    copy_box(block.base + SCALES + stage * SCALE_BYTES, scales, at / 256 * 32,
-             block.first_group / 2, ready);
+  // Codes lie together for each group of 16 rows, and scales for each two groups. Past N the
+  // last rows are used again. Past K the stage keeps what it had, which meets only zeros of A.
+  DEVICE void fetch(u32 step) const {
+    const u32 ready = block.barrier(READY, step), fetched = block.barrier(FETCHED, step);
+    const u32 stage = block.stage(step), at = block.first_step + step;
+    const u32 bytes = K % STEP ? min(GROUP_BYTES, K * 8 - at * GROUP_BYTES) : GROUP_BYTES;
+    if (elect_one_lane()) {
+      barrier_expect(fetched, A_BYTES);
+      copy_box_3d(block.base + stage * A_BYTES, args.a_map, block.first_row, at * PANELS, fetched);
+      barrier_expect(ready, GROUPS * bytes + SCALE_BYTES);
+      const u32 last_group = args.n / 16 - 1;
+      UNROLL for (u32 i = 0; i < GROUPS; ++i) {
+        const u32 group = min(block.first_group + i, last_group);
+        copy_bytes(block.base + CODES + stage * CODE_BYTES + i * GROUP_BYTES,
+                   args.codes + (group * (K * 8) + at * GROUP_BYTES), bytes, ready);
+      }
+      UNROLL for (u32 i = 0; i < GROUPS / 2; ++i) {
+        const u32 pair = min(block.first_group / 2 + i, last_group / 2);
+        copy_bytes(block.base + SCALES + stage * SCALE_BYTES + i * 256,
+                   args.scales + (pair * ceil_div(K, 256) + at * STEP / 256) * 256, 256, ready);
+      }
+    }
   }
 
-  DEVICE void fetch_a(u32 step) const {
-    const u32 barrier = block.barrier(QUANTIZE_WARPS ? FETCHED : READY, step);
-    if (QUANTIZE_WARPS) barrier_expect(barrier, A_BYTES);
-    copy_panels(block.base + block.stage(step) * A_BYTES, a, block.first_row,
-                (block.first_step + step) * PANELS, barrier);
+  DEVICE void init_barriers(u32 step) const {
+    if (!elect_one_lane()) return;
+    barrier_init(block.barrier(FETCHED, step), 1);
+    barrier_init(block.barrier(READY, step), 1 + QUANTIZERS);
+    if (REFILL) barrier_init(block.barrier(EMPTY, step), 32 * GROUPS);
+    publish_barriers();
   }
 
   // The first copies go out before the block meets.
   DEVICE void start() const {
-    if (!elect_one_lane()) return;
-    prefetch_map(a), prefetch_map(codes), prefetch_map(scales);
-    UNROLL for (u32 step = 0; step < FIRST_STEPS; ++step) {
-      if (QUANTIZE_WARPS) barrier_init(block.barrier(FETCHED, step), 1);
-      barrier_init(block.barrier(READY, step), 1 + QUANTIZERS);
-      if (step == 0 && block.steps) {
-        publish_barriers();
-        if (QUANTIZE_WARPS) fetch_a(0);
-        fetch_weights(0);
-      }
-    }
-    publish_barriers();
+    if (elect_one_lane()) prefetch_map(args.a_map);
+    init_barriers(0);
+    sync_some<32>();
+    wait_for_previous_kernel();
+    if (block.steps) fetch(0);
   }
 
-  DEVICE void fill_ring() const {
-    const u32 first_steps = min(FIRST_STEPS, block.steps);
+  // Two consumers, who would otherwise be idle, take turns at the other steps that fit the ring.
+  DEVICE void fill_ring(u32 warp) const {
+    if (warp >= 2) return;
+    wait_for_previous_kernel();
 #pragma unroll 1
-    for (u32 step = 1; step < first_steps; ++step) {
-      if (elect_one_lane()) {
-        if (QUANTIZE_WARPS) fetch_a(step);
-        fetch_weights(step);
-      }
-    }
-    if (!QUANTIZE_WARPS) {
-      asm volatile("griddepcontrol.wait;" ::: "memory");  // for quantize_a.cu
-#pragma unroll 1
-      for (u32 step = 0; step < first_steps; ++step)
-        if (elect_one_lane()) fetch_a(step);
-    }
+    for (u32 step = 1 + warp; step < min(FIRST_STEPS, block.steps); step += 2)
+      fetch(step);
   }
 
   DEVICE void refill_ring() const {
 #pragma unroll 1
     for (u32 step = STAGES; step < block.steps; ++step) {
       block.wait(EMPTY, step - STAGES);
-      if (elect_one_lane()) fetch_weights(step), fetch_a(step);
+      fetch(step);
     }
   }
 };
 
 DEVICE void quantize_steps(const Block& block, u32 quantizer, u32 lane) {
-  constexpr u32 CREW = QUANTIZERS ? QUANTIZERS : 1;
   // A piece is 2048 bytes: 16 rows of a panel.
   u32 own = block.base + lane / 16 * 1024 + lane % 8 * 128 + (lane / 8 % 2 * 4 ^ lane % 8) * 16;
   pin(own);
 #pragma unroll 1
-  for (u32 step = quantizer / CREW; step < block.steps; step += QUANTIZE_WARPS / CREW) {
+  for (u32 step = quantizer / QUANTIZERS; step < block.steps; step += QUANTIZE_WARPS / QUANTIZERS) {
     block.wait(FETCHED, step);
 #pragma unroll 1
-    for (u32 turn = 0; turn < PIECES / CREW; ++turn) {
-      const u32 first = own + block.stage(step) * A_BYTES + (turn * CREW + quantizer % CREW) * 2048;
-      uint4 words[4];
+    for (u32 turn = 0; turn < PIECES / QUANTIZERS; ++turn) {
+      const u32 first =
+          own + block.stage(step) * A_BYTES + (turn * QUANTIZERS + quantizer % QUANTIZERS) * 2048;
+      alignas(16) u32 x[16];
       UNROLL for (int w = 0; w < 4; ++w)
-        words[w] = load_16(first ^ w * 16);
-      quantize_block(words);
-      UNROLL for (int w = 0; w < 4; ++w)
-        store_16(first ^ w * 16, words[w]);
+        reinterpret_cast<uint4*>(x)[w] = load_16(first ^ w * 16);
+      quantize_any(x, block_exponent(peak_of(x)));
+      UNROLL for (int p = 0; p < 4; ++p)
+        store_16(first ^ p * 16,
+                 {pair_of(x, p), pair_of(x + 4, p), pair_of(x + 8, p), pair_of(x + 12, p)});
     }
     fence_async();
     __syncwarp();
@@ -144,8 +156,8 @@ DEVICE u32 weight_row(u32 g, u32 half) {
 using Sums = float[M_TILES * 4];
 
 struct Consumer {
-  // Blocks of 32 decoded for each wgmma group. Large tiles have registers for only one.
-  static constexpr u32 BATCH = TILE_M >= 128 ? 1 : 2;
+  // Blocks of 32 decoded for each wgmma group. Large blocks have registers for only one.
+  static constexpr u32 BATCH = TILE_M >= 128 || WARPS > 20 ? 1 : 2;
   const Block& block;
   u32 codes_at, scales_at, survey_at, selector;
 
@@ -158,22 +170,30 @@ struct Consumer {
     pin(selector = (lane < 16 ? 0xC480 : 0x80C4) + group % 2 * 0x1111);
   }
 
-  // Without ANY_RANGE this declines a step that has a large scale. All four warps of a warpgroup
-  // survey the same bytes, because they must run the same wgmma instructions.
-  template <bool ANY_RANGE>
-  DEVICE bool multiply(u32 step, Sums& sums) const {
-    const u32 stage = block.stage(step), at = block.first_step + step;
+  // What a lane reads of a step before it multiplies.
+  struct Loaded {
+    u32 codes[4];     // of the first panel, indexed by 2 * block + row
+    uint2 scales[4];  // word c of each row holds the scales of blocks c and c + 4
+  };
+
+  // Wait for a step, and say whether it has a large scale. All four warps of a warpgroup survey the
+  // same bytes, because they must run the same wgmma instructions.
+  DEVICE bool load(u32 step, Loaded& loaded) const {
+    const u32 stage = block.stage(step);
     block.wait(READY, step);
     const uint4 survey = load_16(survey_at + stage * SCALE_BYTES);
-    u32 codes[PANELS][4];  // indexed by 2 * block + row
-    uint2 scales[4];       // word c of each row holds the scales of blocks c and c + 4
-    load_matrices(codes[0], codes_at + stage * CODE_BYTES);
+    load_matrices(loaded.codes, codes_at + stage * CODE_BYTES);
     UNROLL for (int c = 0; c < 4; ++c)
-      scales[c] = load_8(scales_at + stage * SCALE_BYTES + c * 64);
-    const u32 large = (survey.x | survey.y | survey.z | survey.w) & LARGE_SCALE * 0x01010101;
-    if (!ANY_RANGE && __any_sync(ALL_LANES, large)) return false;
+      loaded.scales[c] = load_8(scales_at + stage * SCALE_BYTES + c * 64);
+    const u32 bits = survey.x | survey.y | survey.z | survey.w;
+    return __any_sync(ALL_LANES, bits & LARGE_SCALE * 0x01010101);
+  }
 
-    const u32 panels = (block.base & 0x3FFFF) / 16 + stage * (A_BYTES / 16);
+  template <bool ANY_RANGE>
+  DEVICE void multiply(u32 step, const Loaded& loaded, Sums& sums) const {
+    const u32 stage = block.stage(step), at = block.first_step + step;
+    const u64 panels = x_descriptor((block.base & 0x3FFFF) / 16 + stage * (A_BYTES / 16));
+    u32 codes[PANELS][4] = {{loaded.codes[0], loaded.codes[1], loaded.codes[2], loaded.codes[3]}};
     UNROLL for (u32 first = 0; first < 2 * PANELS; first += BATCH) {
       const u32 p = first / 2;
       if (first % 2 == 0 && p + 1 < PANELS)
@@ -181,13 +201,10 @@ struct Consumer {
       if (first >= 2 * BATCH) wgmma_wait<1>();  // frees the registers of the batch before last
       u32 w[BATCH][2][4];
       UNROLL for (u32 b = 0; b < BATCH; ++b) {
-        const uint2 word = scales[(first + b) % 4];
+        const uint2 word = loaded.scales[(first + b) % 4];
         const u32 upper_half = STEP == 256 ? p / 2 : at % 2;
-        u32 bytes;
-        asm("prmt.b32 %0, %1, %2, %3;"
-            : "=r"(bytes)
-            : "r"(word.x), "r"(word.y), "r"(selector + upper_half * 0x2222));
-        // Past K both operands are zero, but a padding scale of NaN would still get through.
+        u32 bytes = permute(word.x, word.y, selector + upper_half * 0x2222);
+        // Past K, A is zero, but a padding scale of NaN would still get through.
         if (ANY_RANGE) bytes &= K % STEP == 0 || at * PANELS + p < K / 64 ? 0xFF * BOTH : 0;
         const u32 factors = decode_factors<ANY_RANGE>(bytes);
         UNROLL for (int row = 0; row < 2; ++row) {
@@ -200,16 +217,28 @@ struct Consumer {
       wgmma_begin();
       UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         const u32 *upper = w[i / 2][0] + i % 2 * 2, *lower = w[i / 2][1] + i % 2 * 2;
-        const u64 panel = panel_descriptor(panels + p * TILE_M * 8 + first % 2 * 4 + i * 2);
-        wgmma(sums, upper[0], lower[0], upper[1], lower[1], panel);
+        wgmma(sums, upper, lower, panels + (p * TILE_M * 8 + first % 2 * 4 + i * 2));
       }
       wgmma_commit();
     }
-    wgmma_wait<0>();  // one left running across a branch makes the assembler serialise them all
-    UNROLL for (u32 i = 0; i < M_TILES * 4; ++i)
-      pin(sums[i]);
-    if (REFILL && elect_one_lane()) barrier_arrive(block.barrier(EMPTY, step));
-    return true;
+    wgmma_wait<0>();
+    UNROLL for (float& sum : sums)
+      pin(sum);
+    if (REFILL) barrier_arrive(block.barrier(EMPTY, step));
+  }
+
+  // The fast decoding serves until the first large scale.
+  DEVICE void multiply_all(u32 team, Sums& sums) const {
+    Loaded loaded;
+    u32 step = team;
+#pragma unroll 1
+    for (; step < block.steps && !load(step, loaded); step += TEAMS)
+      multiply<false>(step, loaded, sums);
+#pragma unroll 1
+    for (; RARELY(step < block.steps); step += TEAMS) {
+      load(step, loaded);
+      multiply<true>(step, loaded, sums);
+    }
   }
 };
 
@@ -278,22 +307,25 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-        mxfp4_pipelined(const __grid_constant__ TensorMap a,
-                        const __grid_constant__ TensorMap codes,
-                        const __grid_constant__ TensorMap scales, u16* out, u32 m, u32 n) {
+        mxfp4_pipelined(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 shared[];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const u32 rank = blockIdx.x % SPLIT, first_step = rank * ALL_STEPS / SPLIT;
   const u32 steps = ALL_STEPS % SPLIT ? (rank + 1) * ALL_STEPS / SPLIT - first_step : MAX_STEPS;
-  const Block block = {address_of(shared),      rank,       blockIdx.x / SPLIT * TILE_M,
-                       n_tile_index() * GROUPS, first_step, steps};
-  const Producer producer = {block, a, codes, scales};
+  const Block block = {address_of(shared),
+                       rank,
+                       blockIdx.x / SPLIT * TILE_M,
+                       (blockIdx.z * 32768 + blockIdx.y) * GROUPS,
+                       first_step,
+                       steps};
+  const Producer producer = {block, args};
 
-  if (warp == WARPS - 1) producer.start();
-  if (REFILL && warp == 0 && elect_one_lane()) {
-    UNROLL for (u32 step = 0; step < STAGES; ++step)
-      barrier_init(block.barrier(EMPTY, step), GROUPS);
-    publish_barriers();
+  if (warp == WARPS - 1) {
+    producer.start();
+  } else {
+#pragma unroll 1
+    for (u32 step = 1 + warp; step < FIRST_STEPS; step += WARPS - 1)
+      producer.init_barriers(step);
   }
   if (PEERS > 1 && warp < CONSUMER_WARPS && elect_one_lane()) {
     barrier_init(block.base + SUMMED + warp * 8, 1 + 32 * (TEAMS - 1));
@@ -301,26 +333,18 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   }
   __syncthreads();
   if (SPLIT > 1) cluster_arrive();
-  if (warp == WARPS - 1) producer.fill_ring();
+  producer.fill_ring(warp);
   if (SPLIT > 1) cluster_wait();  // from here on, the other blocks' barriers exist
   if (REFILL && warp == WARPS - 1) return producer.refill_ring();
-  if (QUANTIZE_WARPS && warp >= CONSUMER_WARPS)
-    return quantize_steps(block, warp - CONSUMER_WARPS, lane);
+  if (warp >= CONSUMER_WARPS) return quantize_steps(block, warp - CONSUMER_WARPS, lane);
 
   const u32 team = TEAMS > 1 ? warp / GROUPS : 0, group = TEAMS > 1 ? warp % GROUPS : warp;
-  const Consumer consumer(block, group, lane);
   Sums sums = {};
-  u32 step = team;
-#pragma unroll 1
-  while (step < steps && consumer.multiply<false>(step, sums))
-    step += TEAMS;
-#pragma unroll 1
-  for (; RARELY(step < steps); step += TEAMS)
-    consumer.multiply<true>(step, sums);
-
+  Consumer(block, group, lane).multiply_all(team, sums);
+  let_next_kernel_start();
   Share own;
   exchange_sums(block, team, group, lane, sums, own);
   const u32 row = block.first_row + (rank * TEAMS + team) * SHARE * 8,
             column = (block.first_group + group) * 16;
-  if (column < n) store_sums(out, m, n, row, column, lane, own);
+  if (column < args.n) store_sums(args.out, args.m, args.n, row, column, lane, own);
 }

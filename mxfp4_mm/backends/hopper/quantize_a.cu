@@ -1,19 +1,26 @@
-// Quantize A once, for problems where many blocks of `pipelined.cu` would otherwise each repeat it.
-// The result is in the order of `quantize_block`. Four lanes share a block, so loads are
-// contiguous.
-#include "format.cuh"
+// Quantize x once, to bf16, for a 16-bit GEMM. FP8 takes a block for each row. MXFP4 needs nothing
+// from the rest of a row, so it takes a thread for each word.
+#include "rows.cuh"
 
-extern "C" __global__ void __launch_bounds__(256)
-    mxfp4_quantize_a(const uint4* __restrict__ a, u32* __restrict__ quantized, u32 blocks) {
-  asm volatile("griddepcontrol.launch_dependents;");  // the GEMM can start loading weights
-  const u32 index = blockIdx.x * 256 + threadIdx.x, block = index / 4;
-  const uint4 word = block < blocks ? __ldg(a + index) : uint4{};
-  u32 x[4] = {word.x, word.y, word.z, word.w};
-  u32 peak = peak_of(x);
-  peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
-  peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
-  quantize_values<true>(x, block_exponent(peak));
-  if (block >= blocks) return;
-  UNROLL for (int p = 0; p < 4; ++p)
-    quantized[block * 16 + p * 4 + index % 4] = pair_of(x, p);
+struct Arguments {
+  const uint4* x;
+  uint4* quantized;
+  u64 words;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize_a(const Arguments args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (ACTIVATIONS == MXFP4) {
+    const u64 at = u64(blockIdx.x) * THREADS + threadIdx.x;
+    const uint4 word = quantize_word<MXFP4, HALF_X>(at < args.words ? args.x[at] : uint4{}, 0);
+    if (at < args.words) args.quantized[at] = word;
+  } else {
+    const u64 start = u64(blockIdx.x) * ROW_WORDS;
+    Row row = {args.x + start};
+    const float factor = fp8_factor(row.find_peak());
+    row.for_each_word([&](u32 at, uint4 word) {
+      if (at < ROW_WORDS) args.quantized[start + at] = quantize_word<FP8, HALF_X>(word, factor);
+    });
+  }
 }

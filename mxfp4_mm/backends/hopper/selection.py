@@ -1,97 +1,150 @@
-"""Which Hopper kernel runs a shape: the variant with the lowest estimated time.
+"""Which Hopper kernel runs a product: the variant with the lowest estimated time.
 
-The estimates are in microseconds. Their coefficients are fitted to a sweep of every variant over
-79 shapes on an H100, where the choice is within 1% of the best variant in geometric mean.
+An estimate is a weighted sum of `costs_of`. `benchmarks/fit_selection.py` times every variant, fits
+the weights, drops the variants that never win, and writes the rest to `fitted.py`.
 """
 
 import contextlib
 import functools
+import operator
+from dataclasses import replace
 
-from mxfp4_mm.backends.hopper.config import DirectConfig, HopperConfig, PipelinedConfig
+from mxfp4_mm.backends.hopper.config import (
+    DirectConfig,
+    HopperConfig,
+    PipelinedConfig,
+    TiledConfig,
+)
+from mxfp4_mm.backends.hopper.fitted import VARIANTS
+from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.layouts import ceil_div
-from mxfp4_mm.shapes import Shape
 
-# Each variant is the fastest on some shape of that sweep.
-_DIRECT = (
-    # tile_m, tile_n, warps, split
-    (8, 16, 8, 1),
-    (8, 32, 16, 1),
-    (8, 32, 28, 2),
-    (16, 16, 8, 1),
-    (16, 32, 8, 1),
-    (16, 32, 16, 1),
-    (16, 32, 24, 1),
-    (16, 32, 28, 2),
-)
-_PIPELINED = (
-    # tile_m, tile_n, split, teams, round_warps, step
-    (16, 128, 1, 2, 4, 256),
-    (32, 64, 2, 2, 8, 128),
-    (32, 64, 4, 1, 8, 128),
-    (32, 128, 1, 2, 4, 128),
-    (32, 128, 2, 1, 8, 128),
-    (64, 64, 2, 2, 8, 128),
-    (64, 128, 1, 1, 8, 128),
-    (64, 128, 2, 1, 8, 128),
-    (64, 128, 4, 1, 8, 128),
-    (64, 192, 2, 1, 8, 128),
-    (64, 128, 1, 2, 0, 128),
-    (128, 64, 1, 2, 0, 128),
-    (128, 64, 2, 2, 0, 128),
-    (128, 128, 1, 1, 0, 128),
-    (128, 192, 1, 1, 0, 128),
-    (256, 128, 1, 1, 0, 128),
-)
+_LARGEST_BUCKET = 16384
+# Up to here, a sum of products of two int8 values of at most 96 stays within 32 bits.
+_MAX_INTEGER_K = 2**31 // 96**2
+# Data that int8 cannot hold pays for the attempt. Below this M, that would be too large a share.
+_MIN_INTEGER_M = 257
+# For a shape that none of the variants is eligible for.
+_ANY = TiledConfig(128, 128)
+# Splitting K only helps to fill the SMs.
+_MAX_SPLIT_BLOCKS = 384
 
 
-def _with_ring(fields: tuple[int, ...], k: int) -> PipelinedConfig:
-    """With a stage for every step, or else as many as shared memory holds."""
+def bucket_of(m: int) -> int:
+    """The M whose choice serves `m`. There are about a hundred, so choices can be kept."""
+    if m <= 8:
+        return m
+    if m >= _LARGEST_BUCKET:
+        return _LARGEST_BUCKET
+    return m + -m % (8 if m <= 256 else 1 << m.bit_length() - 5)
+
+
+def _is_integer(config: HopperConfig, product: Product) -> bool:
+    return isinstance(config, TiledConfig) and config.bits == 8 and product.activations == "mxfp4"
+
+
+def refusal_of(config: HopperConfig, product: Product) -> str | None:
+    """Why `config` would not give the right result, or None if it would."""
+    if isinstance(config, PipelinedConfig) and product != Product(product.n, product.k):
+        return "it serves only the task's call"
+    if isinstance(config, TiledConfig) and config.bits == 8 and product.activations == "bf16":
+        return "activations that are not quantized need 16 bits"
+    if _is_integer(config, product) and product.k > _MAX_INTEGER_K:
+        return f"its integer sums could overflow above K = {_MAX_INTEGER_K}"
+    return None
+
+
+def is_eligible(config: HopperConfig, product: Product, m: int) -> bool:
+    """Whether the selection may choose `config`. Estimates are fitted only where it may."""
+    if _is_integer(config, product) and m < _MIN_INTEGER_M:
+        return False
+    ringed = with_ring(config, product.k)
+    if (
+        isinstance(ringed, PipelinedConfig)
+        and ringed.tile_m >= 64
+        and ringed.threads(product.k) > 640
+    ):
+        return False  # With so few registers the assembler would serialize its wgmma.
+    tiles = ceil_div(m, config.tile_m) * ceil_div(product.n, config.tile_n)
+    if config.split > 1 and tiles * config.split > _MAX_SPLIT_BLOCKS:
+        return False
+    most_row_tiles = 8 if product.n * product.k < 2**23 else 4 if m > 64 else 2
+    is_near = min(m // most_row_tiles, 128) <= config.tile_m < 1.5 * m + 16
+    return is_near and refusal_of(config, product) is None
+
+
+@functools.lru_cache(maxsize=1024)
+def with_ring(config: HopperConfig, k: int) -> HopperConfig:
+    """Give a pipelined kernel a stage for every step, or else as many as shared memory holds."""
+    if not isinstance(config, PipelinedConfig):
+        return config
     valid = []
     for slots in range(2, 17):
         with contextlib.suppress(InputError):
-            valid.append(PipelinedConfig(*(*fields, slots)))
-    return next((config for config in valid if not config.refills(k)), valid[-1])
+            valid.append(replace(config, slots=slots))
+    return next((each for each in valid if not each.refills(k)), valid[-1])
 
 
-@functools.lru_cache(maxsize=64)
-def hopper_variants(k: int) -> tuple[HopperConfig, ...]:
-    """Every kernel that any M and N can get at this K."""
-    direct = (DirectConfig(*fields) for fields in _DIRECT)
-    return *direct, *(_with_ring(fields, k) for fields in _PIPELINED)
+def costs_of(config: HopperConfig, m: int, n: int, k: int, sms: int) -> tuple[float, ...]:
+    """The quantities that a call's time grows with. The last three are in millions."""
+    blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split
+    # A cluster must fit within one group of SMs, which leaves some idle if it has more than two.
+    usable = sms if config.split <= 2 else sms * 10 // 11
+    per_sm = ceil_div(blocks, max(usable, 1))
+    if isinstance(config, DirectConfig):
+        step = 64 * config.warps
+        own_k = ceil_div(k, step * config.split) * step
+        # Blocks on one SM wait for memory side by side. Rows of x that exist cost loads.
+        waves = ceil_div(
+            per_sm, max(1, (32 if config.tile_m * config.tile_n <= 256 else 16) // config.warps)
+        )
+        extra = per_sm * own_k / 1e3 * min(m, config.tile_m) / config.tile_m
+        waits = waves * own_k / 1e3
+    else:
+        own_k = ceil_div(k, config.step * config.split) * config.step
+        # The first wave reads from memory what later ones find in L2.
+        extra, waits = min(per_sm, 2), own_k / 1e3
+    traffic = blocks * own_k / sms / 1e3
+    return (
+        1,
+        per_sm,
+        per_sm * own_k / 1e3,
+        extra,
+        waits,
+        traffic,
+        n * k / 1e6,
+        m * k / 1e6,
+        m * n / 1e6,
+    )
 
 
-def _direct_time(config: DirectConfig, blocks: int, k: int, sms: int) -> float:
-    per_sm, steps = ceil_div(blocks, sms), k / 64 / config.split
-    resident = max(1, (24 if config.tile_m > 8 else 32) // config.warps)
-    waits = ceil_div(per_sm, resident) * ceil_div(k, 64 * config.split * config.warps)
-    decode_and_round = steps * (0.53e-3 * config.tile_n + 1.0e-3 * config.tile_m)
-    add_up = 0.53e-4 * config.warps * config.tile_m * config.tile_n
-    return 3.8 + 0.8 * (config.split > 1) + 0.67 * waits + per_sm * (decode_and_round + add_up)
+def variants_of(product: Product) -> list[HopperConfig]:
+    """Every configuration that any M can get."""
+    return [with_ring(config, product.k) for config in VARIANTS[product.mode]]
 
 
-def _pipelined_time(config: PipelinedConfig, blocks: int, k: int, sms: int) -> float:
-    rows, columns, split = config.tile_m, config.tile_n, config.split
-    usable = sms if split <= 2 else sms * 10 // 11  # a cluster must fit within one group of SMs
-    panels = ceil_div(k, config.step * split) * config.step // 64
-    fetch_and_round = (0.75e-3 + 2.5e-3 * bool(config.round_warps)) * rows
-    per_panel = fetch_and_round + 0.83e-3 * columns + 1.2e-5 * rows * columns
-    exchange = 0.86e-4 * rows * columns * (split - 1) / split
-    waves = ceil_div(blocks, max(usable, 1))
-    return 3.9 + 1.5 * (not config.round_warps) + waves * (0.82 + panels * per_panel + exchange)
-
-
-def hopper_candidates(shape: Shape, sms: int) -> list[HopperConfig]:
-    """Every variant, the most promising first."""
+def ranked_configs(product: Product, m: int, sms: int) -> list[HopperConfig]:
+    """The variants that may run at this M, the most promising first."""
+    variants = VARIANTS[product.mode]
 
     def estimate(config: HopperConfig) -> float:
-        blocks = ceil_div(shape.m, config.tile_m) * ceil_div(shape.n, config.tile_n) * config.split
-        if isinstance(config, DirectConfig):
-            return _direct_time(config, blocks, shape.k, sms)
-        return _pipelined_time(config, blocks, shape.k, sms)
+        costs = costs_of(config, m, product.n, product.k, sms)
+        return sum(map(operator.mul, costs, variants[config]))
 
-    return sorted(hopper_variants(shape.k), key=estimate)
+    eligible = [config for config in variants if is_eligible(config, product, m)]
+    return [with_ring(config, product.k) for config in sorted(eligible, key=estimate)] or [_ANY]
 
 
-def default_hopper_config(shape: Shape, sms: int) -> HopperConfig:
-    return hopper_candidates(shape, sms)[0]
+@functools.lru_cache(maxsize=16384)
+def best_config(product: Product, bucket: int, sms: int) -> HopperConfig:
+    """The choice for a value of `bucket_of`."""
+    return ranked_configs(product, bucket, sms)[0]
+
+
+def reachable_configs(product: Product, sms: int) -> list[HopperConfig]:
+    """The configurations that some M does get."""
+    buckets = [1]
+    while buckets[-1] < _LARGEST_BUCKET:
+        buckets.append(bucket_of(buckets[-1] + 1))
+    return list(dict.fromkeys(best_config(product, bucket, sms) for bucket in buckets))

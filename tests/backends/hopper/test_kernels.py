@@ -1,155 +1,199 @@
-"""Every Hopper kernel variant: compiled anywhere, and run on an H100."""
+"""Every variant of the Hopper kernels on an H100, against float64."""
 
-import re
-import shutil
+import functools
 
 import pytest
 import torch
 
-from mxfp4_mm import InputError, gemm, pack_weight
-from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
-from mxfp4_mm.backends.hopper.selection import default_hopper_config, hopper_variants
+from mxfp4_mm import gemm, pack_weight
+from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.backends.hopper.selection import variants_of
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
+from tests.backends.hopper.cases import MODES, product_of, random_case
 from tests.helpers import assert_right, operands
 
-pytest.importorskip("cuda.bindings", reason="needs cuda-bindings: the nvrtc extra")
+pytestmark = pytest.mark.hopper
 
-from mxfp4_mm.backends.hopper import compiler
-from mxfp4_mm.backends.hopper.launch import builds_of, plan_hopper
-
-RAGGED_K = 2880  # not a multiple of any step, and long enough to refill most rings
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("config", hopper_variants(RAGGED_K), ids=repr)
-def test_each_variant_compiles(config):
-    for build in builds_of(config, RAGGED_K):
-        assert compiler.compile_cubin(build)[0].startswith(b"\x7fELF")
+# The first fills no tile and no step. The second has aligned rows of scales, and the third has not.
+# Both of those go round most rings.
+SIZES = ((3, 32, False), (532, 4096, False), (277, 2912, True))
+EIGHT_BITS = TiledConfig(256, 128, 8, multicast=2)
 
 
-@pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
-def test_the_tasks_kernels_compile_cleanly(shape):
-    _, report = compiler.compile_cubin(builds_of(default_hopper_config(shape, 132), shape.k)[0])
-    assert not re.search(r"Performance Loss|[1-9]\d* bytes spill", report)
+@functools.cache
+def load_variants(product):
+    from mxfp4_mm.backends.hopper.builds import builds_of
+    from mxfp4_mm.backends.hopper.driver import load_kernels
+
+    builds = [build for config in variants_of(product) for build in builds_of(config, product)]
+    load_kernels(builds, torch.cuda.current_device(), None)
+
+
+def variants(sizes):
+    products = [product_of(mode, *size) for mode in MODES for size in sizes]
+    return [
+        pytest.param(product, config, id=f"{product.mode}-{product.k}-{config}")
+        for product in products
+        for config in variants_of(product)
+    ]
+
+
+@pytest.mark.parametrize(("product", "config"), variants(SIZES))
+def test_ragged_shapes_are_right_and_repeat(product, config):
+    load_variants(product)
+    case = random_case(product, 2 * config.tile_m + 3)
+    case.codes[1, :16], case.scales[1, 0], case.x[2] = 0, 0, 0
+    result = case.run(config)
+    case.assert_right(result)
+    assert all(torch.equal(case.run(config), result) for _ in range(3))
+
+
+@pytest.mark.parametrize(("product", "config"), variants(SIZES[1:2]))
+def test_both_ends_of_the_range(product, config):
+    """Half of K, or all of it, moves to the ends of the range, in opposite directions."""
+    load_variants(product)
+    for start, up in ((2048, 124), (2048, -124), (0, 124), (0, -124), (0, 30), (0, -30)):
+        case = random_case(product, config.tile_m + 3)
+        case.x[:, start:] *= 2.0**up
+        case.scales[:, start // 32 :] = (case.scales[:, start // 32 :].int() - up).clamp(0, 252)
+        case.assert_right(case.run(config))
+
+
+@pytest.mark.parametrize(("product", "config"), variants(SIZES[2:]))
+def test_what_is_not_finite_stays_in_its_row_or_column(product, config):
+    load_variants(product)
+    case = random_case(product, config.tile_m + 3)
+    case.x[1, 0], case.x[3, -1], case.scales[2, 0], case.scales[5, -1] = (
+        torch.inf,
+        torch.nan,
+        255,
+        255,
+    )
+    case.assert_right(case.run(config))
+
+
+@pytest.mark.parametrize("mode", ["task", "fp8", "mxfp4"])
+@pytest.mark.parametrize("operand", ["x", "weight"])
+@pytest.mark.parametrize("span", [3, 4, 11, 12, 40])
+def test_a_single_block_far_below_its_row_still_counts(mode, operand, span):
+    """It is all that the result is made of, so 8 bits must hold it exactly or give way to 16."""
+    case = random_case(product_of(mode, 532, 4096), 300)._replace(bias=None)
+    case.scales[:], case.x[:] = 127, case.x.sign()
+    if operand == "weight":
+        case.scales[-1, -1], case.x[:, :-32] = 127 - span, 0
+    else:
+        case.x[-1, -32:] *= torch.linspace(0.1, 1, 32, device="cuda") * 2.0**-span
+        case.codes[:, :-16] = 0
+    case.assert_right(case.run(EIGHT_BITS))
+
+
+def test_the_tasks_tolerance_holds_where_large_products_cancel():
+    """The FP8 tensor cores would lose the small products beside the large ones."""
+    case = random_case(Product(256, 4096), 512)
+    case.x[:, 2048:] = -case.x[:, :2048].abs()
+    case.x[:, :2048] = case.x[:, :2048].abs()
+    case.x.mul_(64)
+    case.codes.bitwise_and_(0x77)
+    weight = case.weight()
+    assert_right(case.run(EIGHT_BITS), case.x, *weight)
+
+
+@pytest.mark.parametrize("config", [EIGHT_BITS, TiledConfig(128, 128, 8, step=256)], ids=str)
+def test_fp8_sums_are_promoted(config):
+    """Each product is cut short against the sum so far, which shows most when all are positive."""
+    case = random_case(product_of("fp8", 128, 32768), 128)._replace(bias=None)
+    case.x.abs_(), case.codes.bitwise_and_(0x77)
+    x, weights = case.exact_operands()
+    assert (case.run(config) / (x @ weights.T) - 1).abs().max() < 0.01
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel"),
+    ("mode", "config"),
     [
-        ((4, 2880, 512), "direct 8x16"),
-        ((16, 2112, 7168), "direct 16x32 split 2"),
-        ((32, 4096, 512), "direct 16x32"),
-        ((32, 2880, 512), "direct 16x16"),
-        ((64, 7168, 2048), "pipelined 64x128 split 2"),
-        ((256, 3072, 1536), "pipelined 64x192 split 2"),
-        ((1, 4096, 4096), "direct 8x32"),
-        ((128, 4096, 4096), "round, pipelined 128x64 split 2"),
-        ((4096, 4096, 4096), "round, pipelined 256x128"),
+        ("bf16", DirectConfig(8, 16, 16)),
+        ("bf16", TiledConfig(32, 64, teams=2, split=2, step=256)),
+        ("fp8", DirectConfig(8, 16, 16)),
+        ("fp8", TiledConfig(64, 64, 8, teams=2, split=2, step=256)),
+        ("task", PipelinedConfig(32, 64, 2, 2, 8, 128, 8)),
     ],
     ids=str,
 )
-def test_the_selection_picks_the_kernels_that_were_timed(shape, kernel):
-    assert str(default_hopper_config(Shape(*shape), 132)) == kernel
+@pytest.mark.parametrize("written", ["x", "codes"])
+def test_a_call_waits_for_what_the_one_before_it_writes(mode, config, written):
+    """The first call is slow, leaves most SMs idle and lets the second start early."""
+    from mxfp4_mm.backends.hopper.launch import bind_multiply
 
+    first = random_case(product_of("bf16", 1024, 65536), 32)._replace(bias=None)
+    first_config = TiledConfig(32, 128, step=256)
+    second = random_case(product_of(mode, 128, 1024), 32)._replace(bias=None)
+    addresses = [x, codes, _] = [second.x, *second.weight()]
+    target, out = x if written == "x" else codes, second.x.new_empty(32, 128)
+    assert target.nbytes == 32 * 1024 * 2
+    writer = bind_multiply(first_config, first.product, out.device.index)
+    reader = bind_multiply(config, second.product, out.device.index)
 
-def test_a_changed_source_is_compiled_again(monkeypatch, tmp_path):
-    sources = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "sources")
-    monkeypatch.setattr(compiler, "SOURCE_FOLDER", sources)
-    compiled = []
-    monkeypatch.setattr(compiler, "compile_cubin", lambda b: compiled.append(b) or (b"code", ""))
-    build = builds_of(DirectConfig(8, 16, 8), 64)[0]
-    for name in ("selection.py", "direct.cu", "format.cuh"):
-        (sources / name).write_text("changed")
-        compiler.cached_cubin(build, tmp_path / "cache")
-    assert len(compiled) == 3
+    def read(stream):
+        reader(stream, 32, *(each.data_ptr() for each in addresses), 0, out.data_ptr())
 
-
-def test_the_disk_cache_is_used_and_repairs_itself(monkeypatch, tmp_path):
-    compiled = []
-    monkeypatch.setattr(compiler, "compile_cubin", lambda b: compiled.append(b) or (b"code", ""))
-    build = builds_of(DirectConfig(8, 16, 8), 64)[0]
-    assert (
-        compiler.cached_cubin(build, tmp_path / "cache")
-        == compiler.cached_cubin(build, tmp_path / "cache")
-        == b"code"
-    )
-    assert len(compiled) == 1
-    (entry,) = (tmp_path / "cache").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert compiler.cached_cubin(build, tmp_path / "cache") == b"code"
-    assert len(compiled) == 2
-
-
-def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, tmp_path):
-    monkeypatch.setattr(compiler, "compile_cubin", lambda build: (b"code", ""))
-    (tmp_path / "file").touch()
-    build = builds_of(DirectConfig(8, 16, 8), 64)[0]
-    with pytest.warns(UserWarning, match="cannot cache kernels in .*; set MXFP4_CACHE_DIR"):
-        assert compiler.cached_cubin(build, tmp_path / "file" / "cache") == b"code"
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        stream = torch.cuda.current_stream().cuda_stream
+        target.zero_()
+        inputs = (each.data_ptr() for each in (first.x, *first.weight()))
+        writer(stream, 32, *inputs, 0, target.data_ptr())
+        read(stream)
+    graph.replay()
+    overlapped = out.clone()
+    torch.cuda.synchronize()
+    read(torch.cuda.current_stream().cuda_stream)
+    assert overlapped.any() and torch.equal(overlapped, out)
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    "fields",
     [
-        (lambda: DirectConfig(8, "16;", 8), "tile_n: expected one of"),
-        (lambda: PipelinedConfig(64, 128, 2, 1, 8, 256, 16), "bytes of shared memory"),
-        (lambda: PipelinedConfig(64, 64, 1, 2, 8, 128, 3), "slots: expected a multiple of 2"),
-        (lambda: PipelinedConfig(256, 256, 1, 1, 0, 128, 2), "expected fewer warps"),
+        (16, 128, 1, 2, 4, 256, 4),
+        (64, 192, 2, 1, 8, 128, 6),
+        (128, 64, 2, 2, 0, 128, 8),
+        (256, 128, 1, 1, 0, 128, 3),
     ],
+    ids=str,
 )
-def test_settings_that_cannot_work_are_refused(make, message):
-    with pytest.raises(InputError, match=message):
-        make()
+def test_configurations_of_released_tuning_tables_run(fields):
+    case = random_case(Product(272, 2880), 300)
+    case.assert_right(case.run(PipelinedConfig(*fields)))
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("k", "config"), [(k, c) for k in (64, RAGGED_K) for c in hopper_variants(k)], ids=repr
-)
-def test_each_variant_on_ragged_shapes_and_every_range(k, config):
-    shape = Shape(config.tile_m + 3, config.tile_n + 16, k)
-    a, *weight = operands(*shape)
-    run = plan_hopper(shape, config, a.device)
-    result = run(a, *weight)
-    assert_right(result, a, *weight)
-    assert all(torch.equal(run(a, *weight), result) for _ in range(3))
-
-    # The second half of K moves to the ends of the scales' range, in opposite directions.
-    b = operands(shape.n, 16, k, seed=1)[0]
-    for up, down in ((2.0**124, 2.0**-127), (2.0**-127, 2.0**124)):
-        far_a, far_b = a.clone(), b.clone()
-        far_a[:, k // 2 :] *= up
-        far_b[:, k // 2 :] *= down
-        far_a[1, 0] = torch.inf
-        inputs = far_a, *pack_weight(far_b)
-        assert_right(run(*inputs), *inputs)
-
-
-@pytest.mark.hopper
-def test_the_documented_way_to_set_a_tensor_maps_address(monkeypatch):
+def test_the_documented_way_to_make_a_tensor_map(monkeypatch):
     monkeypatch.setattr("mxfp4_mm.backends.hopper.driver._address_is_first_word", lambda: False)
-    inputs = operands(64, 128, 512)
-    run = plan_hopper(Shape(64, 128, 512), hopper_variants(512)[-1], inputs[0].device)
-    assert_right(run(*inputs), *inputs)
+    case = random_case(product_of("bf16", 532, 4096), 300)
+    case.assert_right(case.run(TiledConfig(128, 128)))
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize(
-    "shape", [(64, 192, 32768), (2, 16 * 70000, 64), (600000, 16, 64)], ids=str
+    "shape", [(64, 192, 32768), (2, 16 * 70000, 64), (600000, 16, 64), (3000, 4112, 1088)], ids=str
 )
 def test_long_k_and_large_grids(shape):
     inputs = operands(*shape)
     assert_right(gemm(*inputs), *inputs)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("shape", [*TASK_SHAPES, Shape(256, 4096, 4096)], ids=str)
-def test_a_call_keeps_nothing(shape):
-    a, b_shuffle, b_scale_sh = operands(*shape)
-    inputs = a, b_shuffle.view(torch.float4_e2m1fn_x2), b_scale_sh.view(torch.float8_e8m0fnu)
+def test_outliers_keep_the_tasks_tolerance_at_large_m():
+    a, b = operands(1024, 16, 4096)[0], operands(4096, 16, 4096, seed=1)[0]
+    a[:, ::512] *= 30
+    inputs = a, *pack_weight(b)
+    assert_right(gemm(*inputs), *inputs)
+
+
+@pytest.mark.parametrize(
+    "shape", [*TASK_SHAPES, Shape(128, 4096, 4096), Shape(1024, 4096, 4096)], ids=str
+)
+def test_a_call_keeps_nothing_and_borrows_about_the_size_of_a(shape):
+    inputs = operands(*shape)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(50):
         gemm(*inputs)
     assert torch.cuda.memory_allocated() == before
-    assert torch.cuda.max_memory_allocated() - before < 64 * 2**20
+    a_and_c = 2 * shape.m * (shape.k + shape.n)
+    assert torch.cuda.max_memory_allocated() - before < a_and_c + 2**21

@@ -1,0 +1,1 @@
+"""Measurements of the Hopper kernels. Run each as `python -m benchmarks.<name>`."""

@@ -1,0 +1,130 @@
+"""The configurations and the shapes that `benchmarks.sweep` times."""
+
+from mxfp4_mm.backends.hopper.config import (
+    DirectConfig,
+    HopperConfig,
+    PipelinedConfig,
+    TiledConfig,
+)
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.shapes import TASK_SHAPES
+
+# tile_m, tile_n, warps, split
+_DIRECT_STANDARD = (
+    (8, 16, 4, 1),
+    (8, 16, 8, 1),
+    (8, 16, 16, 1),
+    (8, 32, 8, 1),
+    (8, 32, 16, 1),
+    (8, 64, 8, 1),
+    (16, 16, 8, 1),
+    (16, 16, 16, 1),
+    (16, 32, 8, 1),
+    (16, 32, 16, 1),
+    (16, 112, 8, 1),
+)
+_DIRECT_TASK = (
+    (8, 16, 8, 1),
+    (8, 16, 16, 1),
+    (8, 32, 16, 1),
+    (8, 32, 28, 2),
+    (8, 64, 16, 1),
+    (16, 16, 8, 1),
+    (16, 32, 8, 1),
+    (16, 32, 16, 1),
+    (16, 32, 24, 1),
+    (16, 32, 28, 2),
+    (16, 112, 12, 1),
+)
+# tile_m, tile_n, split, teams, round_warps, step. The selection sets the number of stages.
+_PIPELINED = (
+    (16, 128, 1, 2, 4, 128),
+    (16, 64, 2, 1, 4, 256),
+    (32, 64, 2, 2, 8, 128),
+    (32, 64, 4, 1, 8, 128),
+    (32, 128, 1, 2, 4, 128),
+    (32, 128, 2, 1, 8, 128),
+    (64, 64, 2, 2, 8, 128),
+    (64, 128, 1, 1, 8, 128),
+    (64, 128, 2, 1, 8, 128),
+    (64, 128, 4, 1, 8, 128),
+    (64, 192, 2, 1, 8, 128),
+)
+
+
+def _short_tiles(tile_m: int, converters: int = 0) -> list[TiledConfig]:
+    """For M up to 64, where the weights set the pace and every SM needs its share of them."""
+    narrow = [(64, 2, 4), (64, 2, 2), (64, 2, 1)]
+    wide = [(128, 2 if tile_m <= 16 else 1, split) for split in (2, 1)]
+    return [
+        TiledConfig(tile_m, tile_n, teams=teams, split=split, converters=converters, step=256)
+        for tile_n, teams, split in narrow + wide
+    ] + [
+        TiledConfig(tile_m, 192, converters=converters, step=256 if tile_m <= 32 else 128),
+        TiledConfig(tile_m, 256, slabs=2, converters=converters, step=256 if tile_m <= 32 else 128),
+    ]
+
+
+def _tall_tiles(bits: int) -> list[TiledConfig]:
+    step = 256 if bits == 8 else 128
+    return [
+        *(TiledConfig(m, 64, bits, teams=2, split=s, step=256) for m in (96, 128) for s in (2, 1)),
+        *(TiledConfig(m, 128, bits, split=s, step=step) for m in (96, 128) for s in (2, 1)),
+        *(TiledConfig(m, 128, bits, split=2) for m in (192, 256)),
+        *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 192, 224, 256)),
+    ]
+
+
+_SIXTEEN_BITS = [
+    *(config for tile_m in (16, 32, 48, 64) for config in _short_tiles(tile_m)),
+    TiledConfig(16, 64, teams=4, split=2, step=512),
+    *_tall_tiles(16),
+    TiledConfig(128, 192),
+    TiledConfig(96, 256, slabs=2),
+]
+_FP8_ONLY = [
+    *(TiledConfig(64, 64, 8, teams=2, split=s, step=256) for s in (2, 1)),
+    *(TiledConfig(64, 128, 8, split=s, step=256) for s in (2, 1)),
+    TiledConfig(64, 256, 8, slabs=2, step=256),
+]
+_STANDARD: list[HopperConfig] = [
+    *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
+    *_SIXTEEN_BITS,
+]
+
+CANDIDATES: dict[str, list[HopperConfig]] = {
+    "task": [
+        *(DirectConfig(*fields) for fields in _DIRECT_TASK),
+        *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
+        *_SIXTEEN_BITS,
+        *_tall_tiles(8),
+    ],
+    "bf16": [*_STANDARD],
+    "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],
+    "mxfp4": [*_STANDARD, *_tall_tiles(8), *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
+}
+
+_LARGE = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
+# N and K, with their values of M: layers of common models, and some far from them.
+SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
+    (4096, 4096): (*_LARGE, 48, 96, 192, 384, 512, 768),
+    (14336, 4096): (*_LARGE, 4, 24, 48, 96, 160, 384, 640),
+    (4096, 14336): (*_LARGE, 24, 80, 512),
+    (28672, 8192): (*_LARGE[:-1], 48, 96, 384),
+    (1024, 4096): (1, 8, 16, 32, 64, 128, 256, 512, 2048),
+    (6144, 4096): (2, 16, 32, 64, 128, 320, 1536),
+    (8192, 8192): (1, 12, 40, 64, 128, 256, 704),
+    (11008, 4096): (1, 16, 32, 72, 144, 448),
+    (5760, 2880): (1, 16, 32, 64, 128, 288, 2048),
+    (2880, 2880): (4, 24, 56, 112, 224, 896),
+    (2048, 2048): (1, 8, 16, 32, 64, 128, 512, 3072),
+    (1536, 512): (1, 16, 48, 128, 384, 1024, 8192),
+    (50304, 1536): (1, 8, 32, 128, 512),
+    (256, 7168): (1, 32, 64, 256, 2048),
+}
+for _shape in TASK_SHAPES:
+    SHAPES[_shape.n, _shape.k] = (*SHAPES.get((_shape.n, _shape.k), ()), _shape.m)
+
+
+def product_of(mode: str, n: int, k: int) -> Product:
+    return Product(n, k) if mode == "task" else Product(n, k, mode, shuffled=False)

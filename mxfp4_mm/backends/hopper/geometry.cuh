@@ -1,0 +1,87 @@
+// What the roles of `tiled.cu` agree on: the arguments, the warps, and the layout of shared memory.
+#pragma once
+#include "async.cuh"
+#include "quantize.cuh"
+
+struct Arguments {
+  TensorMap x_map, codes_map;
+  const u8* scales;
+  const u16* bias;  // or null
+  u16* out;
+  // The rest of the pointers belong to the 8-bit path, and `narrow.cu` describes them. A 16-bit
+  // kernel that is compiled as the FALLBACK runs only if there is a misfit.
+  const uint4* x;
+  uint4* requantized;
+  const u16* row_factors;
+  const u8* bases;
+  const uint4* misfits;
+  u32 misfit_words;
+  u32 m, n, blocks;  // K is 32 * blocks
+};
+
+constexpr bool INTEGER = BITS == 8 && ACTIVATIONS == MXFP4;
+
+// ---- Warps ----
+
+// A warpgroup multiplies SLABS slabs of 64 weight rows. Each of TEAMS teams of warpgroups covers
+// the whole tile, for its own part of every stage.
+constexpr u32 TEAM_WARPS = TILE_N / SLABS / 16, CONSUMER_WARPS = TEAMS * TEAM_WARPS;
+constexpr u32 CONSUMER_THREADS = 32 * CONSUMER_WARPS;
+constexpr u32 SUMS = TILE_M / 2;  // of one slab, in each lane
+constexpr u32 CLUSTER = SPLIT * MULTICAST;
+// Whether several warps hold parts of each sum. If so, a block computes only one tile.
+constexpr bool EXCHANGE = SPLIT * TEAMS > 1;
+
+// ---- Shared memory ----
+
+// A panel is 128 values along K. A stage holds PANELS of them.
+constexpr u32 PANELS = STEP / 128, TEAM_PANELS = PANELS / TEAMS;
+constexpr u32 X_BOX_BYTES = TILE_M * 128, X_BOXES = PANELS * BITS / 8;
+constexpr u32 CODE_PANEL_BYTES = TILE_N * 64;
+constexpr u32 X_BYTES = X_BOXES * X_BOX_BYTES, STAGE_BYTES = X_BYTES + PANELS * CODE_PANEL_BYTES;
+
+// Scales come in chunks of 16 for each row, with the first stage that needs them. A chunk serves at
+// least one stage, so a ring of STAGES chunks needs no barriers of its own. Rows that start at any
+// byte are copied as five aligned words.
+constexpr u32 CHUNK_STEPS = 512 / STEP;
+constexpr bool UNALIGNED_SCALES = RAGGED_K && !SHUFFLED;
+constexpr u32 SCALE_PITCH = UNALIGNED_SCALES ? 20 : 16, CHUNK_BYTES = TILE_N * SCALE_PITCH;
+
+// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors.
+constexpr u32 FACTOR_BYTES = BITS == 8 ? TILE_M * 2 : 0;
+
+// Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and EMPTY
+// when the consumers have finished with it. SUMMED says that other blocks' sums have arrived.
+constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
+constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES, CONVERTED = FULL + STAGES * 8;
+constexpr u32 EMPTY = CONVERTED + STAGES * 8, SUMMED = EMPTY + STAGES * 8;
+static_assert(SUMMED + 8 == SHARED_BYTES);
+
+// One role's place in the rings, which run on from one tile to the next.
+struct Ring {
+  u32 base;  // of shared memory
+  u32 stage = 0, parity = 0, chunk = STAGES - 1;
+
+  DEVICE u32 barrier(u32 kind) const { return base + kind + stage * 8; }
+  DEVICE u32 x() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 codes() const { return x() + X_BYTES; }
+  DEVICE u32 scales() const { return base + CHUNKS + chunk * CHUNK_BYTES; }
+
+  DEVICE void next_stage() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  // Move to the next chunk of scales if `step` begins one, and say so.
+  DEVICE bool next_chunk(u32 step, u32 first_step) {
+    const bool begins = step % CHUNK_STEPS == 0 || step == first_step;
+    if (begins && ++chunk == STAGES) chunk = 0;
+    return begins;
+  }
+};
+
+// Lane (g, t) holds weight rows 2 g and 2 g + 1 of its warp's 16, so that its results are
+// neighbours in the output. Half of the lanes swap the two, which avoids bank conflicts.
+DEVICE u32 swaps_rows(u32 lane) {
+  return (lane / 4 ^ lane / 16) % 2;
+}
+DEVICE u32 weight_row(u32 lane, u32 half) { return lane / 4 * 2 + (half ^ swaps_rows(lane)); }

@@ -1,0 +1,16 @@
+"""What a call asks of the Hopper kernels, apart from M."""
+
+from typing import NamedTuple
+
+
+class Product(NamedTuple):
+    n: int
+    k: int  # a multiple of 32
+    activations: str = "mxfp4"  # or "bf16" or "fp8"
+    shuffled: bool = True  # the task's layout of the weight, or else the standard one
+    half: bool = False  # x, the bias and the output are fp16 rather than bf16
+
+    @property
+    def mode(self) -> str:
+        """The name under which the selection keeps its variants."""
+        return "task" if self.shuffled else self.activations

@@ -1,0 +1,111 @@
+// Activations, quantized to MXFP4 or FP8 values that stay in bf16.
+#pragma once
+#include "numbers.cuh"
+
+// The values of the ACTIVATIONS macro.
+constexpr int BF16 = 0, FP8 = 1, MXFP4 = 2;
+
+// ---- MXFP4 ----
+
+template <int N>
+DEVICE u32 peak_of(const u32 (&x)[N]) {
+  u32 even = x[0], odd = x[1];
+  UNROLL for (int i = 2; i < N; i += 2) {
+    even = absmax2(even, x[i]);
+    odd = absmax2(odd, x[i + 1]);
+  }
+  const u32 peak = absmax2(even, odd);
+  return absmax2(peak, __byte_perm(peak, 0, 0x1032));
+}
+
+// The exponent field of a block's peak, stepped up from a mantissa of 1.75. The scale byte is 2
+// less.
+DEVICE u32 block_exponent(u32 peak) {
+  return ((peak & 0x7FFF * BOTH) + 0x20 * BOTH) & 0xFF80 * BOTH;
+}
+
+// Above this, the sums in `quantize_values` would overflow.
+constexpr u32 LARGE_EXPONENT = (248 << 7) * BOTH;
+
+// Round to the E2M1 grid by adding and subtracting a number whose last place is the grid's step.
+// In units of the scale, with p the power of two at or below |x|, 52 p + 72 lies in [64, 128) for
+// p <= 1, in [128, 256) for p = 2 and in [256, 512) for p = 4: steps of 0.5, 1 and 2. It is an even
+// number of steps wherever a tie can occur, so ties go to the even code. |x| < 7 needs no clamp.
+// A block that is not finite becomes NaN.
+template <bool ANY_RANGE, int N>
+DEVICE void quantize_values(u32 (&x)[N], u32 exponent) {
+  const bool large = ANY_RANGE && exponent > LARGE_EXPONENT;
+  const u32 shrink = power_of_two(large ? -8 : 0);
+  const u32 restore = exponent >= (255 << 7) * BOTH ? NAN_PAIR : power_of_two(large ? 8 : 0);
+  const u32 scale_times_72 =
+      max(exponent, (2 << 7) * BOTH) + 0x210 * BOTH - (large ? (8 << 7) * BOTH : 0);
+  UNROLL for (int i = 0; i < N; ++i) {
+    if (ANY_RANGE) x[i] = mul2(x[i], shrink);
+    const u32 offset = fma2(x[i] & 0x7F80 * BOTH, 0x4250 * BOTH /* 52 */, scale_times_72);
+    x[i] = sub2(add2(x[i], offset), offset);
+    if (ANY_RANGE) x[i] = mul2(x[i], restore);
+  }
+}
+
+template <int N>
+DEVICE void quantize_any(u32 (&x)[N], u32 exponent) {
+  if (RARELY(exponent > LARGE_EXPONENT)) {
+    quantize_values<true>(x, exponent);
+  } else {
+    quantize_values<false>(x, exponent);
+  }
+}
+
+// The exponent of a block that four neighbouring lanes hold. The whole warp must call this.
+DEVICE u32 shared_block_exponent(const u32 (&x)[4]) {
+  u32 peak = peak_of(x);
+  peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+  return block_exponent(absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 2)));
+}
+
+// ---- FP8 ----
+
+// The smallest power of two, at least 2^-126, that brings `peak` down to 448. It is NaN if `peak`
+// is not finite.
+DEVICE float fp8_factor(float peak) {
+  const u32 bits = __float_as_uint(peak);
+  const int exponent = (bits + 0x1FFFFF) >> 23;  // steps up above a mantissa of 1.75
+  return __uint_as_float(bits >= 0x7F800000 ? 0x7FFF0000 : max(exponent - 8, 1) << 23);
+}
+
+// Two values divided by `factor`, as e4m3.
+template <bool HALF>
+DEVICE u16 to_e4m3x2(u32 pair, float factor) {
+  const float2 values = to_floats<HALF>(pair);
+  const float inverse = __uint_as_float(0x7F000000 - __float_as_uint(factor));
+  u16 d;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+      : "=h"(d)
+      : "f"(values.y * inverse), "f"(values.x * inverse));
+  return d;
+}
+
+// The same multiplied by `factor` again, as bf16. That is exact, except that a value which rounds
+// up to 2^128 becomes the largest finite bf16.
+template <bool HALF>
+DEVICE u32 quantize_fp8(u32 pair, float factor) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(to_e4m3x2<HALF>(pair, factor)));
+  const float2 values = to_floats<true>(pair);
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
+      : "=r"(pair)
+      : "f"(values.y * factor), "f"(values.x * factor));
+  return pair;
+}
+
+// ---- Either ----
+
+// Eight values of x as bf16 in the given format. FP8 needs the row's `factor`. MXFP4 needs the
+// whole warp, with each block in four neighbouring lanes.
+template <int FORMAT, bool HALF>
+DEVICE uint4 quantize_word(uint4 word, float factor) {
+  u32 x[4] = {word.x, word.y, word.z, word.w};
+  UNROLL for (u32& pair : x)
+    pair = FORMAT == FP8 ? quantize_fp8<HALF>(pair, factor) : as_bf16x2<HALF>(pair);
+  if (FORMAT == MXFP4) quantize_values<true>(x, shared_block_exponent(x));
+  return {x[0], x[1], x[2], x[3]};
+}

@@ -1,0 +1,101 @@
+"""Operands in either layout, their float64 product, and a way to run any one configuration."""
+
+from typing import NamedTuple
+
+import torch
+
+from mxfp4_mm.backends.hopper.config import HopperConfig
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.backends.hopper.selection import is_eligible, variants_of
+from mxfp4_mm.format import quantize
+from mxfp4_mm.harness.oracle import exact_activations
+from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
+
+MODES = ("task", "bf16", "fp8", "mxfp4")
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def product_of(mode: str, n: int, k: int, half: bool = False) -> Product:
+    """In the task's mode, sizes are rounded up to what its layout takes."""
+    if mode == "task":
+        return Product(n + -n % 16, k + -k % 64)
+    return Product(n, k, mode, shuffled=False, half=half)
+
+
+def choosable(product: Product) -> list[HopperConfig]:
+    """The variants that the selection may choose at this K, for some M."""
+    small = product._replace(n=16)
+    return [
+        c for c in variants_of(product) if any(is_eligible(c, small, m) for m in (c.tile_m, 257))
+    ]
+
+
+def exact_fp8(x: torch.Tensor) -> torch.Tensor:
+    """Rows rounded to e4m3 under a power of two, in float64 and by arithmetic alone."""
+    peak = x.double().abs().amax(dim=1, keepdim=True)
+    mantissa, exponent = torch.frexp(peak)  # 448 is 0.875 * 2^9
+    factor = torch.exp2((exponent - 9 + (mantissa > 0.875).int()).clamp(min=-126).double())
+    values = x.double() / factor
+    step = torch.exp2((torch.frexp(values).exponent - 4).clamp(min=-9).double())
+    return torch.where(peak.isfinite(), torch.round(values / step) * step * factor, torch.nan)
+
+
+class Case(NamedTuple):
+    """The weight is in the standard layout, whichever one the product has."""
+
+    product: Product
+    x: torch.Tensor
+    codes: torch.Tensor
+    scales: torch.Tensor
+    bias: torch.Tensor | None
+
+    def weight(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.product.shuffled:
+            return shuffle_weight(self.codes), shuffle_scales(self.scales, fill=255)
+        return self.codes, self.scales
+
+    def run(self, config: HopperConfig) -> torch.Tensor:
+        from mxfp4_mm.backends.hopper.launch import bind_multiply
+
+        given = self.x, *self.weight(), self.bias
+        operands = [None if each is None else each.cuda() for each in given]
+        out = torch.full((len(self.x), self.product.n), torch.nan, dtype=self.x.dtype).cuda()
+        addresses = [0 if each is None else each.data_ptr() for each in (*operands, out)]
+        multiply = bind_multiply(config, self.product, out.device.index)
+        multiply(torch.cuda.current_stream().cuda_stream, len(self.x), *addresses)
+        return out.to(self.x.device)
+
+    def exact_operands(self) -> tuple[torch.Tensor, torch.Tensor]:
+        nibbles = torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1).long()
+        values = self.x.new_tensor(_MAGNITUDES).double()[nibbles % 8] * (1 - nibbles // 8 * 2)
+        powers = torch.where(self.scales == 255, torch.nan, torch.exp2(self.scales.double() - 127))
+        weights = values * powers.repeat_interleave(32, dim=1)
+        if self.product.activations == "fp8":
+            return exact_fp8(self.x), weights
+        x = self.x.bfloat16()
+        return exact_activations(x) if self.product.activations == "mxfp4" else x.double(), weights
+
+    def assert_right(self, result: torch.Tensor) -> None:
+        """Allow one rounding of the result, and the error of the sums."""
+        x, weights = self.exact_operands()
+        exact = x @ weights.T + (0 if self.bias is None else self.bias.double())
+        # The FP8 tensor cores keep 14 bits of a sum, where the others keep 24.
+        summing = 2.0**-11 if self.product.activations == "fp8" else 2.0**-20
+        limits = torch.finfo(self.x.dtype)
+        allowed = exact.abs() * limits.eps / 2 + (x.abs() @ weights.abs().T) * summing
+        allowed += limits.eps * limits.tiny
+        assert (result.dtype, result.shape) == (self.x.dtype, exact.shape)
+        close = (result.double() - exact).abs() <= allowed
+        right = torch.where(exact.to(result.dtype).isfinite(), close, ~result.isfinite())
+        assert right.all(), f"{(~right).sum()} wrong, first at {(~right).nonzero()[0].tolist()}"
+
+
+def random_case(product: Product, m: int, seed: int = 0, device: str = "cuda") -> Case:
+    """Standard normal values, with a bias in the standard layout."""
+    generator = torch.Generator(device).manual_seed(seed)
+    n, k, dtype = product.n, product.k, torch.float16 if product.half else torch.bfloat16
+    x, w, bias = (
+        torch.randn(size, generator=generator, device=device) for size in ((m, k), (n, k), (n,))
+    )
+    own_bias = None if product.shuffled else (bias * 16).to(dtype)
+    return Case(product, x.to(dtype), *quantize(w.bfloat16()), own_bias)

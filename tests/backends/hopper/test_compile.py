@@ -1,0 +1,80 @@
+"""The Hopper kernels compile cleanly, and are cached on disk. This needs no GPU."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.backends.hopper.selection import best_config, bucket_of
+from mxfp4_mm.shapes import TASK_SHAPES
+from tests.backends.hopper.cases import MODES, choosable, product_of
+
+pytest.importorskip("cuda.bindings", reason="needs cuda-bindings: the nvrtc extra")
+
+from mxfp4_mm.backends.hopper import compiler
+from mxfp4_mm.backends.hopper.builds import builds_of
+
+# The first is how the assembler says that it has serialized wgmma or ignored setmaxnreg.
+COMPLAINT = r"C75\d\d.*|[1-9]\d* bytes (?:spill|stack).*|warning.*"
+BUILD = builds_of(DirectConfig(8, 16, 8), Product(16, 64))[0]
+
+
+def complaints(configs, product):
+    builds = {build: config for config in configs for build in builds_of(config, product)}
+    with ThreadPoolExecutor(4) as pool:
+        reports = [report for _, report in pool.map(compiler.compile_cubin, builds)]
+    found = zip(builds.values(), (re.findall(COMPLAINT, each) for each in reports), strict=True)
+    return {repr(config): lines for config, lines in found if lines}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("n", "k", "half"), [(4096, 4096, False), (2881, 2880, True)])
+def test_every_variant_compiles_cleanly(mode, n, k, half):
+    product = product_of(mode, n, k, half)
+    assert not complaints(choosable(product), product)
+
+
+@pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
+def test_the_tasks_kernels_compile_cleanly(shape):
+    product = Product(shape.n, shape.k)
+    assert not complaints([best_config(product, bucket_of(shape.m), 132)], product)
+
+
+def test_the_large_tile_of_released_tuning_tables_compiles_cleanly():
+    assert not complaints([PipelinedConfig(256, 128, 1, 1, 0, 128, 3)], Product(4096, 4096))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The builds that were compiled, by a compiler that does nothing."""
+    builds = []
+    monkeypatch.setattr(compiler, "compile_cubin", lambda b: builds.append(b) or (b"code", ""))
+    return builds
+
+
+def test_a_changed_source_is_compiled_again(monkeypatch, tmp_path, compiled):
+    sources = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "sources")
+    monkeypatch.setattr(compiler, "SOURCE_FOLDER", sources)
+    for name in ("selection.py", "direct.cu", "decode.cuh"):
+        (sources / name).write_text("changed")
+        compiler.cached_cubin(BUILD, tmp_path / "cache")
+    assert len(compiled) == 3
+
+
+def test_the_disk_cache_is_used_and_repairs_itself(tmp_path, compiled):
+    assert [compiler.cached_cubin(BUILD, tmp_path / "cache") for _ in range(2)] == [b"code"] * 2
+    assert len(compiled) == 1
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert compiler.cached_cubin(BUILD, tmp_path / "cache") == b"code"
+    assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, compiled):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="cannot cache kernels in .*; set MXFP4_CACHE_DIR"):
+        assert compiler.cached_cubins([BUILD], tmp_path / "file" / "cache") == [b"code"]

@@ -1,0 +1,102 @@
+"""Which configurations exist, and which one a product gets. This needs no GPU."""
+
+import itertools
+
+import pytest
+
+from mxfp4_mm import InputError
+from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
+from mxfp4_mm.backends.hopper.product import Product
+from mxfp4_mm.backends.hopper.selection import (
+    best_config,
+    bucket_of,
+    reachable_configs,
+    refusal_of,
+)
+from tests.backends.hopper.cases import MODES, product_of
+
+SMS = 132
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "kernel"),
+    [
+        ("task", (4, 2880, 512), "direct 8x16"),
+        ("task", (16, 2112, 7168), "direct 16x32 split 2"),
+        ("task", (32, 4096, 512), "direct 16x32"),
+        ("task", (32, 2880, 512), "direct 16x32"),
+        ("task", (64, 7168, 2048), "pipelined 64x128 split 2"),
+        ("task", (256, 3072, 1536), "pipelined 64x192 split 2"),
+        ("task", (128, 4096, 4096), "tiled 128x64 split 2"),
+        ("task", (4096, 4096, 4096), "tiled 256x128 8-bit"),
+        ("bf16", (1, 4096, 4096), "direct 8x16"),
+        ("bf16", (64, 4096, 14336), "tiled 64x64 split 2"),
+        ("bf16", (128, 14336, 4096), "tiled 128x128"),
+        ("bf16", (1024, 4096, 4096), "tiled 256x128"),
+        ("fp8", (128, 14336, 4096), "tiled 128x128 8-bit"),
+        ("fp8", (1024, 4096, 14336), "tiled 256x128 8-bit"),
+        ("mxfp4", (1024, 4096, 4096), "tiled 256x128 8-bit"),
+    ],
+    ids=str,
+)
+def test_the_selection_picks_the_kernels_that_were_timed(mode, shape, kernel):
+    m, n, k = shape
+    assert str(best_config(product_of(mode, n, k), bucket_of(m), SMS)) == kernel
+
+
+def test_every_m_is_near_its_bucket_and_there_are_few():
+    buckets = {m: bucket_of(m) for m in range(1, 16385)}
+    assert all(m <= bucket <= m * 17 / 16 + 7 for m, bucket in buckets.items())
+    assert len({*buckets.values(), bucket_of(2**31)}) < 140
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_precompiling_reaches_what_any_m_gets(mode):
+    product = product_of(mode, 4096, 4096)
+    chosen = {best_config(product, bucket_of(m), SMS) for m in range(1, 20000)}
+    assert chosen == set(reachable_configs(product, SMS))
+    assert len(chosen) <= 24
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_far_shapes_get_a_kernel_that_is_right_for_them(mode):
+    for n, k, m in itertools.product((1, 10**6), (32, 2**18), (1, 9, 100, 300, 10**6)):
+        product = product_of(mode, n, k)
+        assert refusal_of(best_config(product, bucket_of(m), SMS), product) is None
+
+
+def test_integer_sums_that_could_overflow_are_refused():
+    assert refusal_of(TiledConfig(256, 128, 8), Product(16, 232960)) is None
+    assert "overflow" in refusal_of(TiledConfig(256, 128, 8), Product(16, 233024))
+
+
+def test_every_released_configuration_with_a_launch_of_its_own_still_has_a_kernel():
+    fields = (16, 32, 64, 128, 256), (64, 128, 192, 256), (1, 2, 4, 8), (1, 2, 4)
+    count = 0
+    for tile_m, tile_n, split, teams in itertools.product(*fields):
+        try:
+            released = PipelinedConfig(tile_m, tile_n, split, teams, 0, 128, max(2, teams))
+        except InputError:
+            continue
+        tiled = released.as_tiled()
+        assert (tiled.tile_m, tiled.tile_n, tiled.split) == (tile_m, tile_n, split)
+        count += 1
+    assert count > 50
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DirectConfig(8, "16;", 8), "tile_n: expected one of"),
+        (lambda: PipelinedConfig(64, 128, 2, 1, 8, 256, 16), "bytes of shared memory"),
+        (lambda: PipelinedConfig(64, 64, 1, 2, 8, 128, 3), "slots: expected a multiple of 2"),
+        (lambda: PipelinedConfig(256, 256, 1, 1, 0, 128, 2), "expected fewer warps"),
+        (lambda: TiledConfig(256, 128, step=512), "a tile that fits shared memory"),
+        (lambda: TiledConfig(64, 128, split=2, multicast=2), "no multicast where K is shared"),
+        (lambda: TiledConfig(64, 128, teams=2), "step to be a multiple of 128 x teams"),
+        (lambda: TiledConfig(256, 256), "sums that fit the registers"),
+    ],
+)
+def test_configurations_that_cannot_work_are_refused(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
