@@ -3,18 +3,22 @@
 from mxfp4_mm.backends.graphs import capture_graphs
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
 from mxfp4_mm.format import dequantize, quantize
-from mxfp4_mm.layer import MXFP4Linear
+from mxfp4_mm.fp8 import quantize_fp8
+from mxfp4_mm.layer import MXFP4Linear, precompile
 from mxfp4_mm.layouts import pack_weight
+from mxfp4_mm.linear_ops import grouped_linear, linear
 from mxfp4_mm.ops import gemm
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.runtime.plugins import register_strategy
 from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.weight import MXFP4Weight
 
 __version__ = "0.2.0"
 
 __all__ = [
     "InputError",
     "MXFP4Linear",
+    "MXFP4Weight",
     "Mxfp4Error",
     "Plan",
     "Problem",
@@ -23,7 +27,11 @@ __all__ = [
     "capture_graphs",
     "dequantize",
     "gemm",
+    "grouped_linear",
+    "linear",
     "pack_weight",
+    "precompile",
     "quantize",
+    "quantize_fp8",
     "register_strategy",
 ]

@@ -32,6 +32,18 @@ allocate_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch
 in_dispatch_mode: Callable[[], bool] = _private(
     "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
 )
+current_gpu: Callable[[], int] = _private("torch._C:_cuda_getDevice", None) or (
+    lambda: torch.cuda.current_device()
+)
+# Whether autocast may be on, for any kind of device.
+any_autocast: Callable[[], bool] = _private("torch._C:_is_any_autocast_enabled", lambda: True)
+_in_functorch = _private("torch._C:_are_functorch_transforms_active", lambda: True)
+_forward_ad = vars(torch.autograd.forward_ad)
+
+
+def in_function_transform() -> bool:
+    """Whether one of torch.func's transforms, or forward-mode autograd, may be under way."""
+    return _in_functorch() or _forward_ad.get("_current_level", 0) >= 0
 
 
 def variables_reader(names: Sequence[str]) -> Callable[[], tuple[Hashable, ...]]:

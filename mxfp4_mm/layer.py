@@ -1,47 +1,77 @@
 """A linear layer with MXFP4 weights."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.nn.functional import pad
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.format import (
-    BLOCK,
-    FP4_DTYPES,
-    NAN_SCALE,
-    SCALE_DTYPES,
-    as_bytes,
-    quantize,
-    require_tensor,
-)
-from mxfp4_mm.layouts import (
-    K_MULTIPLE,
-    N_MULTIPLE,
-    ceil_div,
-    round_up,
-    shuffle_scales,
-    shuffle_weight,
-    shuffled_scale_shape,
-    unpack_weight,
-)
-from mxfp4_mm.ops import gemm
-from mxfp4_mm.shapes import Shape, require_shape
+from mxfp4_mm.format import BLOCK, FP4_DTYPES, SCALE_DTYPES, require_tensor
+from mxfp4_mm.internals import any_autocast
+from mxfp4_mm.layouts import ceil_div, shuffle_padded, unpack_weight
+from mxfp4_mm.linear_ops import apply_linear
+from mxfp4_mm.problem import LinearProblem
+from mxfp4_mm.runtime.linear import linear_problem, precompile_problems, require_activations
+from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.shapes import MAX_ELEMENTS
+from mxfp4_mm.weight import FLOAT_DTYPES, MXFP4Weight
 
-_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+def _frozen(tensor: torch.Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def _acts_as_plain(linear: nn.Linear) -> bool:
+    """Whether a call gives the plain product, for small inputs and for large ones."""
+    waves = torch.arange(6.0 * linear.in_features).sin().view(2, 3, -1)
+    x = (waves * torch.tensor([0.01, 1, 300])[:, None]).to(linear.weight)
+    try:
+        with torch.no_grad():
+            y = linear(x)
+    except (TypeError, ValueError, RuntimeError):  # it takes other arguments, or other shapes
+        return False
+    plain = nn.functional.linear(x, linear.weight, linear.bias).detach().float()
+    if not isinstance(y, torch.Tensor) or y.shape != plain.shape:
+        return False
+    return bool(((y - plain).norm(dim=-1) <= 0.02 * plain.norm(dim=-1)).all())
+
+
+def linear_fault(linear: nn.Module, base: type[nn.Module] = nn.Linear) -> str | None:
+    """Why `linear` may not be the plain product with its `weight` that `base` computes."""
+    weight = getattr(linear, "weight", None)
+    if not isinstance(weight, torch.Tensor) or weight.dtype not in FLOAT_DTYPES:
+        got = getattr(weight, "dtype", type(weight).__name__)
+        return f"its weight is {got}, so it is quantized already and its scales would be lost"
+    if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout is not torch.strided:
+        return f"its weight is a {type(weight).__name__} or is sparse, and may not be what it seems"
+    has_own_forward = type(linear).forward is not base.forward
+    if has_own_forward and linear.state_dict().keys() - {"weight", "bias"}:
+        return (
+            f"{type(linear).__name__} has a forward of its own, and more than a weight and a bias"
+        )
+    if has_own_forward or "forward" in vars(linear) or has_hooks(linear):
+        can_try = isinstance(linear, nn.Linear) and not weight.is_meta
+        if not (can_try and _acts_as_plain(cast(nn.Linear, linear))):
+            return f"the forward or the hooks of this {type(linear).__name__} change its result"
+    return None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 class MXFP4Linear(nn.Module):
-    """`y = dequant(quant(x)) @ W.T + bias`, for inference only.
+    """`y = x @ W.T + bias`, with W in MXFP4 and x rounded to the format that `activations` names.
 
-    In memory the weight is padded and shuffled for the kernels. The state_dict holds the standard
-    layout instead: uint8 `weight [N, 16 B]` and `weight_scale [N, B]`, with B = ceil(K / 32).
+    Its parameters are what the kernels read and what its state_dict holds: uint8 `weight
+    [N, 16 B]` and `weight_scale [N, B]`, with B = ceil(K / 32). They are frozen, but the input
+    gets its gradient.
     """
 
-    b_shuffle: torch.Tensor
-    b_scale_sh: torch.Tensor
-    bias: torch.Tensor | None
+    weight: nn.Parameter
+    weight_scale: nn.Parameter
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -50,31 +80,49 @@ class MXFP4Linear(nn.Module):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        *,
+        activations: str = "mxfp4",
     ) -> None:
         """A layer of zeros, to load a state_dict into. `dtype` is the bias's."""
         super().__init__()
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 1:
                 raise InputError(f"{name}: expected a positive integer, got {size!r}")
+        if (size := in_features * out_features) > MAX_ELEMENTS:
+            raise InputError(f"expected a weight of fewer than 2^31 elements, got {size:,}")
         self.in_features, self.out_features = in_features, out_features
-        n, k = round_up(out_features, N_MULTIPLE), round_up(in_features, K_MULTIPLE)
-        require_shape(Shape(1, n, k))
-        for name, shape in (("b_shuffle", (n, k // 2)), ("b_scale_sh", shuffled_scale_shape(n, k))):
-            zeros = torch.zeros(shape, dtype=torch.uint8, device=device)
-            self.register_buffer(name, zeros, persistent=False)
-        offsets = torch.zeros(out_features, dtype=dtype, device=device) if bias else None
-        self.register_buffer("bias", offsets)
+        self.activations = require_activations(activations)
+        blocks = ceil_div(in_features, BLOCK)
+        for name, width in (("weight", blocks * BLOCK // 2), ("weight_scale", blocks)):
+            zeros = torch.zeros((out_features, width), dtype=torch.uint8, device=device)
+            self.register_parameter(name, _frozen(zeros))
+        offsets = _frozen(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
+        self.register_parameter("bias", offsets)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear) -> "MXFP4Linear":
+    def from_weight(
+        cls, weight: MXFP4Weight, bias: torch.Tensor | None = None, *, activations: str = "mxfp4"
+    ) -> "MXFP4Linear":
+        """A layer that shares the memory of `weight`, and has a copy of `bias`."""
+        if not isinstance(weight, MXFP4Weight) or len(weight.shape) != 2:
+            raise InputError(f"blocks: expected one matrix in an MXFP4Weight, got {weight!r:.80}")
+        n, k = weight.shape
+        if bias is not None and require_tensor("bias", bias, FLOAT_DTYPES).shape != (n,):
+            raise InputError(f"bias: expected shape {[n]}, got {list(bias.shape)}")
+        layer = cls(k, n, bias=False, device="meta", activations=activations)
+        layer.weight, layer.weight_scale = _frozen(weight.codes), _frozen(weight.scales)
+        layer.bias = None if bias is None else _frozen(bias.detach().to(weight.device, copy=True))
+        return layer
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, activations: str = "mxfp4") -> "MXFP4Linear":
         """Quantize a layer's weight, after converting it to bf16."""
         if not isinstance(linear, nn.Linear):
             raise InputError(f"linear: expected a torch.nn.Linear, got {type(linear).__name__}")
-        weight = linear.weight.detach().to(torch.bfloat16)
-        packed, scales = quantize(pad(weight, (0, -linear.in_features % BLOCK)))
-        if not weight.is_meta and (scales == NAN_SCALE).any():
-            raise InputError("linear: expected finite weights, got NaN or infinity")
-        return cls.from_packed(packed, scales, linear.bias, in_features=linear.in_features)
+        if fault := linear_fault(linear):
+            raise InputError(f"linear: expected a plain torch.nn.Linear, but {fault}")
+        weight = MXFP4Weight.from_float(linear.weight)
+        return cls.from_weight(weight, linear.bias, activations=activations)
 
     @classmethod
     def from_packed(
@@ -84,110 +132,118 @@ class MXFP4Linear(nn.Module):
         bias: torch.Tensor | None = None,
         *,
         in_features: int | None = None,
+        activations: str = "mxfp4",
     ) -> "MXFP4Linear":
-        """Take a checkpoint's unshuffled weight as it is.
+        """Copy a checkpoint's unshuffled weight as it is. See `MXFP4Weight.from_packed`."""
+        given = MXFP4Weight.from_packed(blocks, scales, in_features=in_features)
+        weight = MXFP4Weight(given.codes.clone(), given.scales.clone(), given.in_features)
+        return cls.from_weight(weight, bias, activations=activations)
 
-        Args:
-            blocks: `[N, K/32, 16]` (gpt-oss) or `[N, K/2]` (Quark), with even k in the low nibble.
-            scales: E8M0 bytes, `[N, K/32]`.
-            bias: `[N]`, or None.
-            in_features: the true K, if the last block is padded.
-        """
-        blocks = as_bytes("blocks", blocks, FP4_DTYPES)
-        scales = as_bytes("scales", scales, SCALE_DTYPES)
-        if blocks.ndim == 3 and blocks.shape[2] == BLOCK // 2:
-            blocks = blocks.flatten(1)
-        if blocks.ndim != 2 or blocks.shape[1] % (BLOCK // 2) or blocks.numel() == 0:
-            raise InputError(
-                "blocks: expected one matrix, [N, K/32, 16] or [N, K/2] with K a multiple of 32, "
-                f"got {list(blocks.shape)}"
-            )
-        n, k = len(blocks), 2 * blocks.shape[1]
-        if scales.shape != (n, k // BLOCK):
-            raise InputError(f"scales: expected shape {[n, k // BLOCK]}, got {list(scales.shape)}")
-        if in_features is not None and in_features not in range(k - BLOCK + 1, k + 1):
-            raise InputError(f"in_features: expected {k - BLOCK + 1} to {k}, got {in_features!r}")
-        if bias is not None and require_tensor("bias", bias, _FLOAT_DTYPES).shape != (n,):
-            raise InputError(f"bias: expected shape {[n]}, got {list(bias.shape)}")
-        layer = cls(in_features or k, n, bias=False, device="meta")
-        layer._set_weight(blocks, scales, blocks.device, assign=True)
-        layer.bias = None if bias is None else bias.detach().to(blocks.device, copy=True)
-        return layer
+    @property
+    def mxfp4_weight(self) -> MXFP4Weight:
+        """The layer's own tensors, as `linear` takes them."""
+        return MXFP4Weight(self.weight, self.weight_scale, self.in_features)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """`[..., in_features]` to `[..., out_features]`, in x's dtype. The GEMM itself is bf16."""
-        require_tensor("x", x, _FLOAT_DTYPES)
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise InputError(f"x: expected shape [..., {self.in_features}], got {list(x.shape)}")
-        a = x.to(torch.bfloat16)
-        if padding := -self.in_features % K_MULTIPLE:
-            a = pad(a, (0, padding))
-        y = gemm(a, self.b_shuffle, self.b_scale_sh)
-        if self.out_features % N_MULTIPLE:
-            y = y[..., : self.out_features].contiguous()
-        y = y.to(x.dtype)
-        return y if self.bias is None else y + self.bias.to(x.dtype)
+    @property
+    def b_shuffle(self) -> torch.Tensor:
+        """A copy of the codes, padded and shuffled as `gemm` takes them."""
+        return shuffle_padded(self.weight, self.weight_scale)[0]
+
+    @property
+    def b_scale_sh(self) -> torch.Tensor:
+        """The same for the scales."""
+        return shuffle_padded(self.weight, self.weight_scale)[1]
+
+    def forward(self, input: Any = None, *, x: Any = None) -> torch.Tensor:
+        """`[..., in_features]` to `[..., out_features]`, in the input's dtype or autocast's."""
+        x = input if x is None else x
+        if any_autocast():
+            x = autocast_input(x)
+        try:  # Module.__getattr__ would take a microsecond for these three
+            own: Any = self._parameters
+            weight, scales, bias = own["weight"], own["weight_scale"], own["bias"]
+        except KeyError:  # DataParallel's replicas, for one, hold them elsewhere
+            weight, scales, bias = self.weight, self.weight_scale, self.bias
+        return apply_linear(x, weight, scales, bias, None, self.in_features, self.activations)
+
+    def linear_problems(self, dtype: torch.dtype) -> Iterator[LinearProblem]:
+        has_bias = self.bias is not None and dtype.itemsize == 2
+        yield linear_problem(self.weight, self.activations, dtype, has_bias, current_settings())
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}"
+        return f"{sizes}, bias={self.bias is not None}, activations={self.activations}"
 
-    def _set_weight(
-        self, packed: torch.Tensor, scales: torch.Tensor, device: torch.device, assign: bool
-    ) -> None:
-        rows, row_bytes = self.b_shuffle.shape
-        packed = pad(packed.to(device), (0, row_bytes - packed.shape[1], 0, rows - len(packed)))
-        # The scales' own padding covers the added rows and columns, with a harmless byte of 0.
-        b_shuffle, b_scale_sh = shuffle_weight(packed), shuffle_scales(scales.to(device))
-        if assign:
-            self.b_shuffle, self.b_scale_sh = b_shuffle, b_scale_sh
-        else:  # in place, so that captured graphs see the new weight
-            self.b_shuffle.copy_(b_shuffle)
-            self.b_scale_sh.copy_(b_scale_sh)
-
-    def _stored_shapes(self) -> dict[str, tuple[int, int]]:
-        n, blocks = self.out_features, ceil_div(self.in_features, BLOCK)
-        return {"weight": (n, blocks * BLOCK // 2), "weight_scale": (n, blocks)}
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        tensors = unpack_weight(self.b_shuffle, self.b_scale_sh)
-        for (name, (rows, cols)), tensor in zip(
-            self._stored_shapes().items(), tensors, strict=True
-        ):
-            destination[prefix + name] = tensor[:rows, :cols].contiguous()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        shapes = {prefix + name: shape for name, shape in self._stored_shapes().items()}
-        rest = {key: value for key, value in state_dict.items() if key not in shapes}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        found = []
-        for (key, shape), dtypes in zip(shapes.items(), (FP4_DTYPES, SCALE_DTYPES), strict=True):
-            value = state_dict.get(key)
-            if value is None:
-                missing_keys.append(key)
-            elif value.dtype not in dtypes or value.shape != shape:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
+        """torch would cast a float weight to bytes without a word."""
+        for name, dtypes in (("weight", FP4_DTYPES), ("weight_scale", SCALE_DTYPES)):
+            value, own = state_dict.get(prefix + name), getattr(self, name)
+            if isinstance(value, torch.Tensor) and value.dtype in dtypes:
+                state_dict[prefix + name] = (
+                    value if value.dtype == own.dtype else value.view(own.dtype)
+                )
+            elif isinstance(value, torch.Tensor):
                 got = f"{value.dtype} {list(value.shape)}"
-                error_msgs.append(f"{key}: expected torch.uint8 {list(shape)}, got {got}")
-            else:
-                found.append(value.view(torch.uint8))
-        if len(found) == 2:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            self._set_weight(
-                found[0], found[1], (found[0] if assign else self.b_shuffle).device, assign
-            )
-        elif found:
-            error_msgs.append(f"{' and '.join(shapes)} can only be loaded together")
+                more[-1].append(
+                    f"{prefix}{name}: expected torch.uint8 {list(own.shape)}, got {got}"
+                )
+                state_dict[prefix + name] = own
+        super()._load_from_state_dict(state_dict, prefix, *more)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 7b4566c pickled buffers, with the weight padded and shuffled."""
+        super().__setstate__(state)
+        if "b_shuffle" in self._buffers:
+            old: Any = self._buffers
+            codes, scales = unpack_weight(old.pop("b_shuffle"), old.pop("b_scale_sh"))
+            n, blocks, bias = self.out_features, ceil_div(self.in_features, BLOCK), old.pop("bias")
+            self.weight = _frozen(codes[:n, : blocks * BLOCK // 2].clone().contiguous())
+            self.weight_scale = _frozen(scales[:n, :blocks].clone().contiguous())
+            self.register_parameter("bias", None if bias is None else _frozen(bias))
+            self.activations = "mxfp4"
+
+
+def autocast_input(x: torch.Tensor) -> torch.Tensor:
+    """`x` as `nn.Linear` would take it under autocast, which leaves float64 alone."""
+    kind = require_tensor("x", x, FLOAT_DTYPES).device.type
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype is not torch.float64
+    return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
+
+
+def precompile(
+    what: nn.Module | MXFP4Weight | Iterable[MXFP4Weight],
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    activations: str = "bf16",
+    bias: bool = False,
+) -> None:
+    """Compile, in parallel, every kernel that these weights or a model's layers need at any M.
+
+    `dtype` is that of the inputs. A layer knows its own `activations` and `bias`.
+    """
+    problems: list[LinearProblem] = []
+    for each in [what] if isinstance(what, nn.Module | MXFP4Weight) else what:
+        if isinstance(each, MXFP4Weight):
+            has_bias = bias and dtype.itemsize == 2
+            problems += [
+                linear_problem(each.codes, activations, dtype, has_bias, current_settings())
+            ]
+        elif isinstance(each, nn.Module):
+            layers: Any = (layer for layer in each.modules() if hasattr(layer, "linear_problems"))
+            problems += [problem for layer in layers for problem in layer.linear_problems(dtype)]
+        else:
+            raise InputError(f"expected a model or an MXFP4Weight, got {type(each).__name__}")
+    precompile_problems(problems)
+
+
+def _do_nothing(module: nn.Module, inputs: Any) -> None:
+    pass
+
+
+def _keep_out_of_fused_encoders(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """torch's encoder layer passes `.weight` to a kernel of its own, unless a child has a hook."""
+    if isinstance(child, MXFP4Linear) and isinstance(parent, nn.TransformerEncoderLayer):
+        child.register_forward_pre_hook(_do_nothing)
+
+
+nn.modules.module.register_module_module_registration_hook(_keep_out_of_fused_encoders)

@@ -84,3 +84,11 @@ def unpack_weight(
     """The unshuffled `(packed, scales)` of a packed weight."""
     packed = unshuffle_weight(b_shuffle)
     return packed, unshuffle_scales(b_scale_sh, len(packed), packed.shape[1] * 2 // BLOCK)
+
+
+def shuffle_padded(packed: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `(b_shuffle, b_scale_sh)` of any weight, with zeros up to `gemm`'s multiples."""
+    padding = 0, -packed.shape[1] % (K_MULTIPLE // 2), 0, -len(packed) % N_MULTIPLE
+    # The scales' own padding covers the added rows and columns, with a harmless byte of 0.
+    padded = torch.nn.functional.pad(packed, padding) if any(padding) else packed
+    return shuffle_weight(padded), shuffle_scales(scales)

@@ -7,10 +7,12 @@ import torch
 from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.format import byte_view, require_tensor
-from mxfp4_mm.internals import in_dispatch_mode
 from mxfp4_mm.runtime.dispatch import run_gemm
 from mxfp4_mm.runtime.operands import check_operands
 from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.transforms import batching_rule, is_observed, is_transformed
+
+_NO_GRADIENT = "gemm is for inference only and has no gradient; `linear` has one"
 
 
 def _run(
@@ -41,7 +43,7 @@ def _(
 # An operator, so that it raises when a gradient is computed rather than when one is traced.
 @torch.library.custom_op("mxfp4_mm::refuse_gradient", mutates_args=())
 def _refuse_gradient(gradient: torch.Tensor, k: int) -> torch.Tensor:
-    raise UnsupportedError("mxfp4-mm is for inference only: its GEMM has no gradient")
+    raise UnsupportedError(_NO_GRADIENT)
 
 
 @_refuse_gradient.register_fake
@@ -60,16 +62,27 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
 gemm_op.register_autograd(_backward, setup_context=_remember_k)
 
 
-def _is_observed(a: torch.Tensor) -> bool:
-    """Whether torch must see the call. If not, skipping its dispatcher saves host time."""
-    return (
-        torch.compiler.is_compiling()
-        or type(a) is not torch.Tensor
-        or (a.requires_grad and torch.is_grad_enabled())
-        or a.is_meta
-        or in_dispatch_mode()
-        or torch.jit.is_tracing()
-    )
+gemm_op.register_vmap(batching_rule(gemm_op, lambda *operands: True))
+
+
+class _Transformable(torch.autograd.Function):
+    """Without this, forward-mode autograd would take the result for a constant."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*operands: Any) -> torch.Tensor:  # type: ignore[override]
+        return gemm_op(*operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise UnsupportedError(_NO_GRADIENT)
+
+    jvp = backward
 
 
 def gemm(
@@ -81,6 +94,9 @@ def gemm(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Quantize `a` to MXFP4 and multiply it by the transpose of a packed weight.
+
+    The weight must come from `pack_weight`. The unshuffled tensors of `quantize` or of a checkpoint
+    can have the same shapes, and then give noise with no error; `linear` takes those.
 
     Args:
         a: bf16 `[..., K]`, with any strides.
@@ -102,8 +118,9 @@ def gemm(
             raise InputError(
                 f"out: expected shape {shape} on {a.device}, got {list(out.shape)} on {out.device}"
             )
-    if _is_observed(a):
-        result = gemm_op(a, byte_view(b_shuffle), byte_view(b_scale_sh), strategy)
+    if is_observed(a):
+        call = _Transformable.apply if is_transformed() else gemm_op
+        result = call(a, byte_view(b_shuffle), byte_view(b_scale_sh), strategy)
     else:
         result = _run(a, b_shuffle, b_scale_sh, strategy)
     return result if out is None else out.copy_(result)

@@ -13,6 +13,10 @@ from mxfp4_mm.tiles import Tile, TileRow
 # (a, b_shuffle, b_scale_sh) -> a new bf16 [M, N]. The inputs are contiguous and 16-byte aligned,
 # the last two are uint8, and their device is the current one.
 Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# (x, codes, scales, bias, out) -> [M, N] in x's dtype: `out`, or a new tensor if that is None. It
+# takes any M from 1, and `ends` as well if the weight is a stack. The inputs are as for a Gemm.
+Linear = Callable[..., torch.Tensor]
+ACTIVATIONS = ("bf16", "fp8", "mxfp4")
 
 
 class Operation(NamedTuple):
@@ -74,6 +78,18 @@ class Problem:
     def race_key(self) -> TuningKey:
         """A race of strategies holds only under the backend that the user named for it, if any."""
         return self.tuning_key(self.settings.backend or "any")
+
+
+class LinearProblem(NamedTuple):
+    """A weight in the standard layout, at every M."""
+
+    n: int
+    k: int  # a multiple of 32
+    dtype: torch.dtype  # of x, the bias and the result: bf16 or fp16
+    is_stack: bool
+    target: Target
+    settings: Settings
+    operation: Operation
 
 
 class Plan(NamedTuple):

@@ -98,6 +98,19 @@ def test_autocast_and_a_lazy_negation_change_nothing(device, dtype, size):
     assert torch.equal(result, -gemm(a, *weight))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_function_transforms_work_or_refuse(device):
+    a, *weight = operands(6, 48, 128, device=device)
+    batched = torch.func.vmap(lambda a: gemm(a, *weight), in_dims=1)(a.view(2, 3, 128))
+    assert torch.equal(batched, gemm(a, *weight).view(2, 3, 48).transpose(0, 1))
+    with pytest.raises(UnsupportedError, match="no gradient"):
+        torch.func.grad(lambda a: gemm(a, *weight).sum())(a)
+    with pytest.raises(UnsupportedError, match="no gradient"):
+        torch.func.jvp(lambda a: gemm(a, *weight), (a,), (a,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(UnsupportedError):
+        gemm(torch.autograd.forward_ad.make_dual(a, a), *weight)
+
+
 def test_a_gradient_is_refused_when_it_is_asked_for():
     result = gemm(A.clone().requires_grad_(), B, S)
     assert_right(result.detach(), A, B, S)

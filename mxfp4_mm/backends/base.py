@@ -1,4 +1,4 @@
-"""The two things that a family of kernels can offer: a `Kernel`, and a two-stage `Backend`."""
+"""What a family of kernels can offer: a `Kernel`, a `LinearKernel` and a two-stage `Backend`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
-from mxfp4_mm.problem import TASK_OPERATION, Gemm, Operation, Problem
+from mxfp4_mm.problem import TASK_OPERATION, Gemm, Linear, LinearProblem, Operation, Problem
 from mxfp4_mm.target import MI355X, Target
 from mxfp4_mm.tiles import Tile, TileRow, find_tile_row, tile_of_kernel
 
@@ -36,6 +36,17 @@ class Kernel:
     # For the tuner: configurations to try, the best first, and how to compile one without a run.
     candidates: Callable[[Problem], Sequence[Any]] | None = None
     precompile: Callable[[Problem, Any], None] | None = None
+
+
+@dataclass(frozen=True)
+class LinearKernel:
+    """A family's kernels for `linear` and `grouped_linear`. `kernels.py` lists them."""
+
+    backend: str
+    serves: Callable[[LinearProblem], bool]  # whether it is the choice if no backend is named
+    refusal: Callable[[LinearProblem], str | None]
+    bind: Callable[[LinearProblem], Linear]
+    precompile: Callable[[Sequence[LinearProblem]], None] | None = None
 
 
 class Backend(ABC):

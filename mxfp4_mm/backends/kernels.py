@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from mxfp4_mm.backends.base import Kernel
+from mxfp4_mm.backends.base import Kernel, LinearKernel
 from mxfp4_mm.backends.hopper.kernels import HOPPER_KERNELS
-from mxfp4_mm.backends.triton.kernels import TRITON_KERNEL
-from mxfp4_mm.problem import Problem
+from mxfp4_mm.backends.hopper.linear_entry import HOPPER_LINEAR
+from mxfp4_mm.backends.torch_linear import TORCH_LINEAR
+from mxfp4_mm.backends.triton.kernels import TRITON_KERNEL, TRITON_LINEAR
+from mxfp4_mm.problem import LinearProblem, Problem
 
 # A GPU gets the backend of the first kernel that serves it. The last is the most portable.
 KERNELS: tuple[Kernel, ...] = (*HOPPER_KERNELS, TRITON_KERNEL)
+LINEAR_KERNELS: tuple[LinearKernel, ...] = (TORCH_LINEAR, HOPPER_LINEAR, TRITON_LINEAR)
 
 
 def fused_backend(problem: Problem) -> str:
@@ -28,3 +31,10 @@ def kernel_of(config: Any) -> Kernel:
 def default_config(problem: Problem) -> Any:
     """The built-in choice, for a problem that has not been tuned."""
     return next(filter(None, (kernel.default(problem) for kernel in kernels_for(problem))))
+
+
+def linear_kernel_for(problem: LinearProblem) -> LinearKernel | None:
+    """None if the user has named a backend that has none."""
+    if named := problem.settings.backend:
+        return next((kernel for kernel in LINEAR_KERNELS if kernel.backend == named), None)
+    return next((k for k in LINEAR_KERNELS if k.serves(problem)), LINEAR_KERNELS[-1])

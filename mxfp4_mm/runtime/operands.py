@@ -40,3 +40,11 @@ def kernel_ready(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)  # which applies a lazy negation
+
+
+def overlaps(dense: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether a kernel that writes the contiguous `dense` could change what it reads of `other`."""
+    if not other.is_contiguous():
+        return False  # the kernel reads a copy
+    start, other_start = dense.data_ptr(), other.data_ptr()
+    return start < other_start + other.nbytes and other_start < start + dense.nbytes

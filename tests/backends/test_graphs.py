@@ -10,6 +10,7 @@ import torch
 from mxfp4_mm import MXFP4Linear, capture_graphs, gemm
 from mxfp4_mm.backends import graphs
 from mxfp4_mm.backends.graphs import GRAPHS, IDLE_CALLS, MAX_GRAPHS, GraphCache
+from mxfp4_mm.layouts import unpack_weight
 from mxfp4_mm.problem import Problem, Settings
 from tests.helpers import assert_right, operands
 
@@ -125,8 +126,7 @@ def test_a_capture_records_no_work_from_any_stream_of_torchs_pool(cases):
 def test_under_torch_compiles_own_graphs(monkeypatch):
     monkeypatch.setenv("MXFP4_STRATEGY", "graph")
     a, *weight = operands(9, 64, 256)
-    layer = MXFP4Linear(256, 64, bias=False, device="cuda")
-    layer.b_shuffle, layer.b_scale_sh = weight
+    layer = MXFP4Linear.from_packed(*unpack_weight(*weight))
     compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
     with torch.no_grad(), capture_graphs():
         for _ in range(4):

@@ -83,7 +83,7 @@ def tl_quantize(x: tl.tensor, FP4_CONVERSION: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def _tl_decode(packed: tl.tensor, scales: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+def tl_decode_quarter(packed: tl.tensor, scales: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     """A quarter of the values in one nibble of each byte, which is exact in bf16 at any scale."""
     codes = packed.reshape(scales.shape[0], scales.shape[1], 16).to(tl.uint16) >> SHIFT
     # E2M1 bits at the bottom of bf16's exponent are the value times 2^-126.
@@ -108,7 +108,7 @@ def tl_multiply(
         total = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", total)
     else:
         # Triton's own software dot_scaled reads scale 0 as zero and overflows above scale 252.
-        part = tl.dot(_tl_decode(a, a_scales, 0), _tl_decode(b, b_scales, 0).T)
-        part = tl.dot(_tl_decode(a, a_scales, 4), _tl_decode(b, b_scales, 4).T, part)
+        part = tl.dot(tl_decode_quarter(a, a_scales, 0), tl_decode_quarter(b, b_scales, 0).T)
+        part = tl.dot(tl_decode_quarter(a, a_scales, 4), tl_decode_quarter(b, b_scales, 4).T, part)
         total += part * 16.0
     return total

@@ -1,9 +1,11 @@
-"""The fused Triton kernel as an entry of the package's list. Importing this needs no Triton."""
+"""The Triton kernels as entries of the package's lists. Importing this needs no Triton."""
 
-from mxfp4_mm.backends.base import Kernel, is_installed
+from collections.abc import Sequence
+
+from mxfp4_mm.backends.base import Kernel, LinearKernel, is_installed
 from mxfp4_mm.backends.triton.candidates import fused_candidates
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
-from mxfp4_mm.problem import Gemm, Problem
+from mxfp4_mm.problem import Gemm, Linear, LinearProblem, Problem
 from mxfp4_mm.target import Target
 
 
@@ -12,10 +14,14 @@ def triton_serves(target: Target) -> bool:
 
 
 def triton_refusal(problem: Problem) -> str | None:
-    if not triton_serves(problem.target):
+    return _target_refusal(problem.target)
+
+
+def _target_refusal(target: Target) -> str | None:
+    if not triton_serves(target):
         return (
             "the triton backend needs a gfx950, a gfx942 or an NVIDIA GPU from sm_80 on, "
-            f"got {problem.target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
+            f"got {target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
         )
     if not is_installed("triton"):
         return "Triton is not installed; GPU builds of torch for Linux include it"
@@ -54,4 +60,25 @@ TRITON_KERNEL = Kernel(
     build_triton,
     candidates=triton_candidates,
     precompile=precompile_triton,
+)
+
+
+def _bind_linear(problem: LinearProblem) -> Linear:
+    from mxfp4_mm.backends.triton.linear import TritonLinear
+
+    return TritonLinear(problem)
+
+
+def _precompile_linears(problems: Sequence[LinearProblem]) -> None:
+    from mxfp4_mm.backends.triton.linear import precompile_triton_linears
+
+    precompile_triton_linears(problems)
+
+
+TRITON_LINEAR = LinearKernel(
+    "triton",
+    lambda problem: triton_serves(problem.target),
+    lambda problem: _target_refusal(problem.target),
+    _bind_linear,
+    _precompile_linears,
 )
