@@ -23,6 +23,7 @@ _DIRECT_STANDARD = (
     (16, 32, 16, 1),
     (16, 112, 8, 1),
 )
+# The tuner stores these where release 0.1.0 reads them, and it refuses a tile_n above 64.
 _DIRECT_TASK = (
     (8, 16, 8, 1),
     (8, 16, 16, 1),
@@ -34,7 +35,6 @@ _DIRECT_TASK = (
     (16, 32, 16, 1),
     (16, 32, 24, 1),
     (16, 32, 28, 2),
-    (16, 112, 12, 1),
 )
 # tile_m, tile_n, split, teams, round_warps, step. The selection sets the number of stages.
 _PIPELINED = (
@@ -79,7 +79,6 @@ _SIXTEEN_BITS = [
     *(config for tile_m in (16, 32, 48, 64) for config in _short_tiles(tile_m)),
     TiledConfig(16, 64, teams=4, split=2, step=512),
     *_tall_tiles(16),
-    TiledConfig(128, 192),
     TiledConfig(96, 256, slabs=2),
 ]
 _FP8_ONLY = [

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmarks.operands import random_rows, random_weight
-from mxfp4_mm import gemm
-from mxfp4_mm.backends.hopper.linear import Linear, bind_linear, precompile_linear
+from benchmarks.operands import random_rows
+from mxfp4_mm import MXFP4Linear, gemm, pack_weight, precompile
 
 N = K = 4096
 MODES = ("bf16", "fp8", "mxfp4")
@@ -29,23 +28,17 @@ def host_time(call: Callable[[torch.Tensor], object], inputs: Sequence[torch.Ten
     return statistics.median(times) * 1e6
 
 
-def _with_weight(run: Linear, *weight: torch.Tensor) -> Callable[[torch.Tensor], object]:
-    codes, scales = weight
-    return lambda x: run(x, codes, scales, None, None)
-
-
 @torch.no_grad()
 def main() -> None:
-    weight, rows = random_weight(N, K, most_copies=1), random_rows(2048, K)
-    precompile_linear((N, K, mode, rows.dtype, False) for mode in MODES)
-    (codes, scales), shuffled = weight.standard[0], weight.shuffled[0]
-    calls: dict[str, Callable[[torch.Tensor], object]] = {
-        "`nn.Linear`": torch.nn.Linear(K, N, bias=False, device="cuda", dtype=rows.dtype),
-        "`gemm`": lambda x: gemm(x, *shuffled),
-    }
+    rows = random_rows(2048, K)
+    dense = torch.nn.Linear(K, N, bias=False, device=rows.device, dtype=rows.dtype)
+    calls: dict[str, Callable[[torch.Tensor], object]] = {"`nn.Linear`": dense}
     for mode in MODES:
-        run = bind_linear(N, K, mode, rows.dtype, False, rows.device)
-        calls[f'Launch path, `"{mode}"`'] = _with_weight(run, codes, scales)
+        layer = MXFP4Linear.from_linear(dense, activations=mode)
+        precompile(layer)
+        calls[f'`MXFP4Linear`, `"{mode}"`'] = layer
+    weight = pack_weight(dense.weight)
+    calls["`gemm`"] = lambda x: gemm(x, *weight)
     columns = {f"M = {m}": [rows[:m]] * 1024 for m in (1, 64, 1024)}
     columns["M from 1 to 2048"] = [rows[:m] for m in range(1, 2049)]
     print("| Call |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")

@@ -17,13 +17,13 @@ import torch
 from benchmarks.operands import Expected, Weight, random_rows, random_weight
 from benchmarks.tables import METHODS, Record, print_tables
 from benchmarks.timing import copies_needed, time_in_graph
-from mxfp4_mm import gemm
-from mxfp4_mm.backends.hopper.linear import bind_linear, precompile_linear
+from mxfp4_mm import MXFP4Weight, gemm, linear, precompile
 from mxfp4_mm.harness.baseline_kernels import quantize_to_bf16
 from mxfp4_mm.harness.timing import time_call
 
 LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
 MS = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
+_MODES = ("bf16", "fp8")
 
 Calls = Sequence[Callable[[], torch.Tensor]]  # one for each copy of the weight
 
@@ -35,6 +35,9 @@ class Contenders:
         self._weight = weight
         count = copies_needed(weight.values.nbytes)
         self._dense = [weight.values.clone().T for _ in range(count)]
+        self._ours = [MXFP4Weight.from_packed(*each) for each in weight.standard]
+        for mode in _MODES:
+            precompile(self._ours[0], activations=mode)
         self._humming = {}
         if with_humming:
             from benchmarks.humming_peer import humming_layers
@@ -43,10 +46,8 @@ class Contenders:
 
     def of(self, x: torch.Tensor) -> Iterator[tuple[str, str, Calls]]:
         """Each one's name, its format of activations and its calls. A name may come twice."""
-        n, k = self._weight.values.shape
-        for mode in ("bf16", "fp8"):
-            run = bind_linear(n, k, mode, x.dtype, False, x.device)
-            yield mode, mode, [partial(run, x, *each, None, None) for each in self._weight.standard]
+        for mode in _MODES:
+            yield mode, mode, [partial(linear, x, each, activations=mode) for each in self._ours]
         yield "gemm", "mxfp4", [partial(gemm, x, *each) for each in self._weight.shuffled]
         for fp8, layers in self._humming.items():
             from benchmarks.humming_peer import humming_calls
@@ -100,10 +101,6 @@ def main() -> None:
         compile_humming(options.layers, options.m)
     else:
         print("Humming is left out, because humming-kernels is not installed.")
-    modes = "bf16", "fp8"
-    precompile_linear(
-        (n, k, mode, torch.bfloat16, False) for n, k in options.layers for mode in modes
-    )
     torch.cuda.set_stream(torch.cuda.Stream())
     records = [
         record

@@ -13,7 +13,6 @@ from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.layouts import ceil_div
 
 _ACTIVATIONS = {"bf16": 0, "fp8": 1, "mxfp4": 2}  # as in quantize.cuh
-_PROMOTE_K = 1024  # see consumer.cuh
 _REGISTERS = 512  # for each lane of each quarter of an SM
 # What a slab of `tiled.cu` needs beside its sums: for each block in a batch, and for the rest.
 _BLOCK_REGISTERS, _OTHER_REGISTERS = 28, 36
@@ -140,10 +139,15 @@ def _share_registers(config: TiledConfig, converters: int, promotes: bool) -> di
     }
 
 
+def _spare_warps(config: TiledConfig) -> int:
+    """Converters for fp16: as many as fill the producer's warpgroup, and another if one fits."""
+    return 7 if config.consumer_warps <= 8 and config.slabs * config.tile_m <= 128 else 3
+
+
 def tiled_build(config: TiledConfig, product: Product, fallback: bool = False) -> Build:
     formats = _formats(config, product)
     converts = config.bits == 16 and (formats["activations"] or formats["half_x"])
-    converters = (config.converters or 3) if converts else 0
+    converters = (config.converters or _spare_warps(config)) if converts else 0
     promotes = config.bits == 8 and product.activations == "fp8"
     registers = _share_registers(config, converters, promotes)
     ragged = product.k % (config.step if product.shuffled else 512) != 0
@@ -164,7 +168,6 @@ def tiled_build(config: TiledConfig, product: Product, fallback: bool = False) -
         stages=stages,
         ragged_k=ragged,
         fallback=fallback,
-        promote_k=_PROMOTE_K,
         **registers,
         **formats,
         **_wgmma_operands(config.tile_m),

@@ -50,7 +50,7 @@ def compile_cubin(build: Build) -> tuple[bytes, str]:
         checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode()
         if failed:
-            raise UnsupportedError(f"NVRTC cannot compile {build}:\n{report}")
+            raise UnsupportedError(f"NVRTC cannot compile {build.name}.cu:\n{report}")
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:

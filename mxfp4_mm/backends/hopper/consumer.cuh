@@ -15,10 +15,11 @@ struct SumOf<true> {
 using Sums = SumOf<INTEGER>::Type[SLABS][SUMS];
 using Bytes = ByteFormat<INTEGER>;
 
-// The FP8 tensor cores keep only about 14 bits of a sum, so after every PROMOTE_K products the sums
-// move to totals that are added in fp32.
+// The FP8 tensor cores keep only about 14 bits of a sum, so after every 512 products the sums move
+// to totals that are added in fp32. On an H100, sums of positive products then come out 0.2% low.
+// After every 1,024 they are 0.65% low, and after every 256 the largest tile is 13% slower.
 constexpr bool PROMOTES = BITS == 8 && !INTEGER;
-constexpr u32 PROMOTE_STEPS = PROMOTE_K / 128 / TEAM_PANELS;
+constexpr u32 PROMOTE_STEPS = 512 / 128 / TEAM_PANELS;
 
 // The largest tiles have no registers for a second set of fp32 numbers. They keep the top 16 bits
 // of each total, and leave the exact remainder, which is under 1% of it, in the sum.

@@ -208,6 +208,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Activations loaded[M_TILES];
   Weights weights[N_TILES];
   reader.read(0, loaded), reader.read(0, weights);
+  // At the end each thread adds up pairs of results, in rounds. The task's call has no bias.
+  constexpr u32 PAIRS = TILE_M * TILE_N / 2, ROUNDS = ceil_div(PAIRS, THREADS);
+  const auto column_of = [](u32 index) { return index % (TILE_N / 2) * 2; };
+  u32 biases[ROUNDS];
+  UNROLL for (u32 round = 0; round < ROUNDS && !SHUFFLED; ++round) {
+    const u32 column = first_column + column_of(round * THREADS + threadIdx.x);
+    biases[round] = load_bias(args.bias, column, args.n);
+  }
   // In the shortest kernels, the next one's start would get in the way of the loads.
   if (TURNS > 1) let_next_kernel_start();
 
@@ -223,7 +231,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   float sums[N_TILES][M_TILES][4] = {};
-#pragma unroll(TURNS* N_TILES <= 8 ? TURNS : 1)
+  constexpr u32 UNROLLED = TURNS * N_TILES <= 8 ? TURNS : 1;
+#pragma unroll UNROLLED
   for (u32 turn = 0; turn < TURNS; ++turn) {
     if (reader.has(turn)) accumulate(loaded, weights, sums);
     reader.read(turn + 1, loaded);
@@ -239,12 +248,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
-  UNROLL for (u32 first = 0; first < TILE_M * TILE_N / 2; first += WARPS * 32) {
-    const u32 index = first + threadIdx.x, row = index / (TILE_N / 2);
-    const u32 column = index % (TILE_N / 2) * 2;
-    if (first + WARPS * 32 > TILE_M * TILE_N / 2 && index >= TILE_M * TILE_N / 2) break;
+  UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 index = round * THREADS + threadIdx.x;
+    if ((round + 1) * THREADS > PAIRS && index >= PAIRS) break;
+    const u32 row = index / (TILE_N / 2), column = column_of(index);
     const u32 out_row = first_row + row, out_column = first_column + column;
-    const u32 bias_pair = SHUFFLED ? 0 : load_bias(args.bias, out_column, args.n);
     float2 sum = reinterpret_cast<const float2&>(shared->partials[0][row][column]);
     UNROLL for (int source = 1; source < WARPS; ++source) {
       const float2 part = reinterpret_cast<const float2&>(shared->partials[source][row][column]);
@@ -260,10 +268,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const float2 part = shared->from_others[other][index];
       sum = {sum.x + part.x, sum.y + part.y};
     }
-    if (!SHUFFLED) {  // The task's call has no bias.
-      const float2 bias = to_floats<HALF_OUT>(bias_pair);
+    if (!SHUFFLED) {
+      const float2 bias = to_floats<HALF_OUT>(biases[round]);
       sum = {sum.x + bias.x, sum.y + bias.y};
     }
+    // If N is odd, the last tile's first pair can begin one column early. That repeats a result.
     if (out_row < args.m && out_column < args.n && out_column + !ALIGNED_N >= own_column) {
       store_pair(args.out + u64(out_row) * args.n + out_column, to_pair<HALF_OUT>(sum.x, sum.y),
                  out_column, args.n);

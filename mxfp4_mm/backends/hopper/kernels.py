@@ -11,7 +11,7 @@ from mxfp4_mm.backends.hopper.config import (
 )
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import best_config, bucket_of, ranked_configs
-from mxfp4_mm.problem import Gemm, Problem
+from mxfp4_mm.problem import Gemm, Problem, Settings
 from mxfp4_mm.target import Target
 
 
@@ -19,10 +19,16 @@ def _serves(target: Target) -> bool:
     return target.capabilities.warpgroup_matrix
 
 
+@functools.lru_cache(maxsize=8)
+def _has_bindings(settings: Settings) -> bool:
+    """Every new M asks, and the search outlasts a call, so it is made once for each `settings`."""
+    return is_installed("cuda", "bindings")
+
+
 def _refusal(problem: Problem) -> str | None:
     if not _serves(problem.target):
         return f"the hopper backend needs an sm_90 GPU, got {problem.target.arch}"
-    if not is_installed("cuda", "bindings"):
+    if not _has_bindings(problem.settings):
         return "cuda-bindings is not installed; install it, or set MXFP4_BACKEND=triton"
     return None
 

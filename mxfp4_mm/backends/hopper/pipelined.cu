@@ -231,7 +231,7 @@ struct Consumer {
   DEVICE void multiply_all(u32 team, Sums& sums) const {
     Loaded loaded;
     u32 step = team;
-#pragma unroll 1
+#pragma unroll(REFILL ? 1 : 2)
     for (; step < block.steps && !load(step, loaded); step += TEAMS)
       multiply<false>(step, loaded, sums);
 #pragma unroll 1

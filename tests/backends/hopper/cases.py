@@ -79,15 +79,17 @@ class Case(NamedTuple):
         """Allow one rounding of the result, and the error of the sums."""
         x, weights = self.exact_operands()
         exact = x @ weights.T + (0 if self.bias is None else self.bias.double())
-        # The FP8 tensor cores keep 14 bits of a sum, where the others keep 24.
-        summing = 2.0**-11 if self.product.activations == "fp8" else 2.0**-20
+        # Each instruction cuts the sum so far short: to 24 bits, once for every 16 products, or on
+        # the FP8 tensor cores to 14 bits, 16 times before it is promoted.
+        is_fp8 = self.product.activations == "fp8"
+        summing = 16 * 2.0**-14 if is_fp8 else max(self.product.k / 16, 16) * 2.0**-24
         limits = torch.finfo(self.x.dtype)
         allowed = exact.abs() * limits.eps / 2 + (x.abs() @ weights.abs().T) * summing
         allowed += limits.eps * limits.tiny
         assert (result.dtype, result.shape) == (self.x.dtype, exact.shape)
-        close = (result.double() - exact).abs() <= allowed
-        right = torch.where(exact.to(result.dtype).isfinite(), close, ~result.isfinite())
-        assert right.all(), f"{(~right).sum()} wrong, first at {(~right).nonzero()[0].tolist()}"
+        shares = (result.double() - exact).abs() / allowed
+        right = torch.where(exact.to(result.dtype).isfinite(), shares <= 1, ~result.isfinite())
+        assert right.all(), f"{(~right).nonzero()[:3].tolist()}: {shares[~right][:3]} of the limit"
 
 
 def random_case(product: Product, m: int, seed: int = 0, device: str = "cuda") -> Case:

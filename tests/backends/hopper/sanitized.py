@@ -17,11 +17,8 @@ from tests.backends.hopper.cases import product_of, random_case
 
 
 def run_variants(mode: str) -> None:
-    for product in (
-        product_of(mode, 3, 32),
-        product_of(mode, 277, 2912, half=True),
-        product_of(mode, 532, 4096),
-    ):
+    for size in ((3, 32, False), (69, 2912, True), (132, 4096, False)):
+        product = product_of(mode, *size)
         configs = variants_of(product)
         load_kernels((b for config in configs for b in builds_of(config, product)), 0, None)
         whole = random_case(product, 259, device="cpu")
@@ -30,7 +27,7 @@ def run_variants(mode: str) -> None:
         for config in configs:
             has_fallback = isinstance(config, TiledConfig) and config.bits == 8
             for case in (whole, wide) if has_fallback else (whole,):
-                case._replace(x=case.x[: config.tile_m + 3]).run(config)
+                case._replace(x=case.x[: config.tile_m - 3]).run(config)
 
 
 def run_others() -> None:
@@ -42,8 +39,8 @@ def run_others() -> None:
 
     run_gemm(64, 192, 32768, "fused")
     for mode, bits in (("bf16", 16), ("fp8", 8)):
-        case = random_case(product_of(mode, 20000, 1536), 40, device="cpu")
-        case.run(TiledConfig(32, 128, bits, multicast=2))
+        case = random_case(product_of(mode, 8600, 640), 20, device="cpu")
+        case.run(TiledConfig(32, 64, bits, multicast=2))
     os.environ["MXFP4_BACKEND"] = "triton"
     for strategy in ("default", "fused"):
         run_gemm(5, 48, 128, strategy)

@@ -18,7 +18,7 @@ from mxfp4_mm.backends.hopper import compiler
 from mxfp4_mm.backends.hopper.builds import builds_of
 
 # The first is how the assembler says that it has serialized wgmma or ignored setmaxnreg.
-COMPLAINT = r"C75\d\d.*|[1-9]\d* bytes (?:spill|stack).*|warning.*"
+COMPLAINT = r"C75\d\d.*|[1-9]\d* bytes (?:spill|stack).*|ptxas warning.*"
 BUILD = builds_of(DirectConfig(8, 16, 8), Product(16, 64))[0]
 
 

@@ -154,7 +154,7 @@ def test_a_call_waits_for_what_the_one_before_it_writes(mode, config, written):
     [
         (16, 128, 1, 2, 4, 256, 4),
         (64, 192, 2, 1, 8, 128, 6),
-        (128, 64, 2, 2, 0, 128, 8),
+        (128, 64, 2, 2, 0, 128, 4),
         (256, 128, 1, 1, 0, 128, 3),
     ],
     ids=str,

@@ -82,6 +82,21 @@ def test_a_graph_follows_its_inputs_onto_the_slow_path_and_back(activations, m):
         case.assert_right(result)
 
 
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("m", [3, 64, 300])
+def test_overlapping_calls_that_reuse_a_temporary(activations, m):
+    """Each call finds the temporary of the one before it, which may still be running."""
+    whole = random_case(product_of(activations, 4096, 4096), 24 * m)
+    whole.x[m :: 3 * m, :32] *= 2.0**50  # Every third call takes the slow path, if there is one.
+    cases = [whole._replace(x=x) for x in whole.x.split(m)]
+    expected = [run(case).cpu() for case in cases]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [run(case) for case in cases]
+    for _ in range(5):
+        graph.replay()
+        assert all(map(torch.equal, (result.cpu() for result in results), expected))
+
+
 def test_threads_on_their_own_streams_share_one_binding():
     whole = random_case(product_of("fp8", 4096, 4096), 600)
     cases = [whole._replace(x=whole.x[:m]) for m in (2, 60, 130, 131, 599, 600)]

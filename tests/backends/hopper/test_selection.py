@@ -4,14 +4,18 @@ import itertools
 
 import pytest
 
+from benchmarks.candidates import SHAPES
 from mxfp4_mm import InputError
 from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
+from mxfp4_mm.backends.hopper.fitted import VARIANTS
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import (
     best_config,
     bucket_of,
     reachable_configs,
     refusal_of,
+    variants_of,
+    with_ring,
 )
 from tests.backends.hopper.cases import MODES, product_of
 
@@ -44,6 +48,16 @@ def test_the_selection_picks_the_kernels_that_were_timed(mode, shape, kernel):
     assert str(best_config(product_of(mode, n, k), bucket_of(m), SMS)) == kernel
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_every_variant_is_the_choice_on_a_shape_that_it_was_fitted_to(mode):
+    """The fit keeps no others, so this fails if an estimate has been damaged."""
+    unchosen = set(VARIANTS[mode])
+    for (n, k), ms in SHAPES.items():
+        chosen = {best_config(product_of(mode, n, k), bucket_of(m), SMS) for m in ms}
+        unchosen = {config for config in unchosen if with_ring(config, k) not in chosen}
+    assert not unchosen
+
+
 def test_every_m_is_near_its_bucket_and_there_are_few():
     buckets = {m: bucket_of(m) for m in range(1, 16385)}
     assert all(m <= bucket <= m * 17 / 16 + 7 for m, bucket in buckets.items())
@@ -68,6 +82,11 @@ def test_far_shapes_get_a_kernel_that_is_right_for_them(mode):
 def test_integer_sums_that_could_overflow_are_refused():
     assert refusal_of(TiledConfig(256, 128, 8), Product(16, 232960)) is None
     assert "overflow" in refusal_of(TiledConfig(256, 128, 8), Product(16, 233024))
+
+
+def test_the_release_can_read_what_the_tuner_may_store():
+    direct = [config for config in variants_of(Product(16, 64)) if isinstance(config, DirectConfig)]
+    assert max(config.tile_n for config in direct) <= 64
 
 
 def test_every_released_configuration_with_a_launch_of_its_own_still_has_a_kernel():
