@@ -11,7 +11,6 @@ from mxfp4_mm.shapes import TASK_SHAPES
 
 # tile_m, tile_n, warps, split
 _DIRECT_STANDARD = (
-    (8, 16, 4, 1),
     (8, 16, 8, 1),
     (8, 16, 16, 1),
     (8, 32, 8, 1),
@@ -26,7 +25,6 @@ _DIRECT_STANDARD = (
 # The tuner stores these where release 0.1.0 reads them, and it refuses a tile_n above 64.
 _DIRECT_TASK = (
     (8, 16, 8, 1),
-    (8, 16, 16, 1),
     (8, 32, 16, 1),
     (8, 32, 28, 2),
     (8, 64, 16, 1),
@@ -96,11 +94,12 @@ CANDIDATES: dict[str, list[HopperConfig]] = {
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
         *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
         *_SIXTEEN_BITS,
-        *_tall_tiles(8),
+        *(each for each in _tall_tiles(8) if (each.tile_n, each.split, each.step) != (128, 2, 256)),
     ],
     "bf16": [*_STANDARD],
     "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],
-    "mxfp4": [*_STANDARD, *_tall_tiles(8), *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
+    # A trained model's activations rarely fit int8, and would only pay for the attempt.
+    "mxfp4": [*_STANDARD, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
 }
 
 _LARGE = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)

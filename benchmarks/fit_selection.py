@@ -19,11 +19,12 @@ from mxfp4_mm.backends.hopper.selection import bucket_of, costs_of
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
 
 # A variant is dropped if that slows the geometric mean and the worst shape by less than these.
+# The second is tripled if dropping it makes the mean faster.
 _MEAN_LOSS, _WORST_LOSS = 0.002, 0.05
 # Microseconds that are added for each launch, which stand for its cost on the host.
 _LAUNCH = 0.5
-# The task's own shapes count this many times in its mode.
-_TASK_WEIGHT = 5
+# The task's own shapes count this many times in its mode, and so does M = 1 in every mode.
+_EMPHASIS = 5
 
 _HEADER = '''"""Each mode's variants, and the weights of `costs_of` that estimate their times.
 
@@ -62,7 +63,7 @@ def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     gram, moments = rows.T @ rows, rows.T @ targets
     weights = np.zeros(len(gram))
     for _ in range(3000):
-        for i in range(len(gram)):
+        for i in np.flatnonzero(gram.diagonal()):
             weights[i] = max(0, weights[i] + (moments[i] - gram[i] @ weights) / gram[i, i])
     return weights
 
@@ -77,10 +78,8 @@ class ModeFit:
             [[own.get(s, np.inf) for s in self.shapes] for own in times.values()]
         )
         self.best = self.measured.min(axis=0)
-        counts = [
-            _TASK_WEIGHT if mode == "task" and s in BENCHMARK_SHAPES else 1 for s in self.shapes
-        ]
-        self.counts = np.array(counts)
+        matters = [s.m == 1 or (mode == "task" and s in BENCHMARK_SHAPES) for s in self.shapes]
+        self.counts = np.where(matters, _EMPHASIS, 1)
         self.estimated = np.full_like(self.measured, np.inf)
         self.weights = [self._fit(index, sms) for index in range(len(self.configs))]
 
@@ -110,7 +109,8 @@ class ModeFit:
             before, harms = self.losses(kept), {}
             for index in kept:
                 change = self.counts * (self.losses([i for i in kept if i != index]) - before)
-                if change.mean() < 0 or (change.mean() < _MEAN_LOSS and change.max() < _WORST_LOSS):
+                worst_loss = _WORST_LOSS * (3 if change.mean() < 0 else 1)
+                if change.mean() < _MEAN_LOSS and change.max() < worst_loss:
                     harms[index] = change.mean()
             if not harms:
                 return kept

@@ -1,15 +1,16 @@
 """What outliers and fp16 cost, in a graph, beside the same call on normal bf16 data."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from benchmarks.operands import random_rows, random_weight
-from benchmarks.timing import time_in_graph
-from mxfp4_mm import MXFP4Weight, linear
+from benchmarks.timing import Call, time_in_graph
+from mxfp4_mm import MXFP4Weight, gemm, linear
 
 N = K = 4096
-MS = (1, 64, 256, 1024, 4096)
+MS = (64, 256, 1024, 4096)
 
 
 def _with_outliers(x: torch.Tensor) -> torch.Tensor:
@@ -19,19 +20,29 @@ def _with_outliers(x: torch.Tensor) -> torch.Tensor:
 
 def main() -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    weights = [MXFP4Weight.from_packed(*each) for each in random_weight(N, K).standard]
-    inputs = {"normal": torch.clone, "outliers": _with_outliers, "fp16": torch.Tensor.half}
-    rows = [("bf16", "normal"), ("bf16", "fp16"), ("mxfp4", "normal"), ("mxfp4", "outliers")]
-    print("| Activations | x |", " | ".join(f"M = {m}" for m in MS), "|")
-    print("|---" * (len(MS) + 2) + "|")
-    for mode, name in rows:
+    weight = random_weight(N, K)
+    weights = [MXFP4Weight.from_packed(*each) for each in weight.standard]
+
+    def linear_calls(x: torch.Tensor) -> list[Call]:
+        return [partial(linear, x, each) for each in weights]
+
+    def gemm_calls(x: torch.Tensor) -> list[Call]:
+        return [partial(gemm, x, *each) for each in weight.shuffled]
+
+    rows: dict[str, Callable[[torch.Tensor], list[Call]]] = {
+        "`linear`": linear_calls,
+        "`linear`, fp16": lambda x: linear_calls(x.half()),
+        "`gemm`": gemm_calls,
+        "`gemm`, outliers": lambda x: gemm_calls(_with_outliers(x)),
+    }
+    print("| Call |", " | ".join(f"M = {m}" for m in MS), "|\n" + "|---" * (len(MS) + 1) + "|")
+    for name, calls_of in rows.items():
         times = []
         for m in MS:
-            x = inputs[name](random_rows(m, K))  # type: ignore[operator]
-            calls = [partial(linear, x, weight, activations=mode) for weight in weights]
+            calls = calls_of(random_rows(m, K))
             calls[0]()
             times.append(f"{time_in_graph(calls, replays=3):.1f}")
-        print(f'| `"{mode}"` | {name} |', " | ".join(times), "|")
+        print(f"| {name} |", " | ".join(times), "|")
 
 
 if __name__ == "__main__":

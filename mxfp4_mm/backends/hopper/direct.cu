@@ -187,7 +187,9 @@ DEVICE void accumulate(const Activations (&loaded)[M_TILES], const Weights (&wei
 struct Shared {
   float partials[WARPS][TILE_M][TILE_N + 4];  // padded against bank conflicts
   u64 arrived;
-  float2 from_others[SPLIT][TILE_M * TILE_N / 2];
+  float2 from_others[SPLIT][TILE_M * TILE_N / 2];  // the last of these holds the bias instead
+
+  DEVICE u32* bias() { return reinterpret_cast<u32*>(from_others[SPLIT - 1]); }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -208,14 +210,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Activations loaded[M_TILES];
   Weights weights[N_TILES];
   reader.read(0, loaded), reader.read(0, weights);
-  // At the end each thread adds up pairs of results, in rounds. The task's call has no bias.
-  constexpr u32 PAIRS = TILE_M * TILE_N / 2, ROUNDS = ceil_div(PAIRS, THREADS);
-  const auto column_of = [](u32 index) { return index % (TILE_N / 2) * 2; };
-  u32 biases[ROUNDS];
-  UNROLL for (u32 round = 0; round < ROUNDS && !SHUFFLED; ++round) {
-    const u32 column = first_column + column_of(round * THREADS + threadIdx.x);
-    biases[round] = load_bias(args.bias, column, args.n);
-  }
+  // The bias waits in shared memory, where it takes no register. The task's call has none.
+  if (!SHUFFLED && threadIdx.x < TILE_N / 2)
+    shared->bias()[threadIdx.x] = load_bias(args.bias, first_column + 2 * threadIdx.x, args.n);
   // In the shortest kernels, the next one's start would get in the way of the loads.
   if (TURNS > 1) let_next_kernel_start();
 
@@ -248,10 +245,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
-  UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
-    const u32 index = round * THREADS + threadIdx.x;
-    if ((round + 1) * THREADS > PAIRS && index >= PAIRS) break;
-    const u32 row = index / (TILE_N / 2), column = column_of(index);
+  constexpr u32 PAIRS = TILE_M * TILE_N / 2;
+  UNROLL for (u32 first = 0; first < PAIRS; first += THREADS) {
+    const u32 index = first + threadIdx.x;
+    if (first + THREADS > PAIRS && index >= PAIRS) break;
+    const u32 row = index / (TILE_N / 2), column = index % (TILE_N / 2) * 2;
     const u32 out_row = first_row + row, out_column = first_column + column;
     float2 sum = reinterpret_cast<const float2&>(shared->partials[0][row][column]);
     UNROLL for (int source = 1; source < WARPS; ++source) {
@@ -269,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       sum = {sum.x + part.x, sum.y + part.y};
     }
     if (!SHUFFLED) {
-      const float2 bias = to_floats<HALF_OUT>(biases[round]);
+      const float2 bias = to_floats<HALF_OUT>(shared->bias()[column / 2]);
       sum = {sum.x + bias.x, sum.y + bias.y};
     }
     // If N is odd, the last tile's first pair can begin one column early. That repeats a result.

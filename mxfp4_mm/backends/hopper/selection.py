@@ -23,8 +23,6 @@ from mxfp4_mm.layouts import ceil_div
 _LARGEST_BUCKET = 16384
 # Up to here, a sum of products of two int8 values of at most 96 stays within 32 bits.
 _MAX_INTEGER_K = 2**31 // 96**2
-# Data that int8 cannot hold pays for the attempt. Below this M, that would be too large a share.
-_MIN_INTEGER_M = 257
 # For a shape that none of the variants is eligible for.
 _ANY = TiledConfig(128, 128)
 # Splitting K only helps to fill the SMs.
@@ -40,32 +38,27 @@ def bucket_of(m: int) -> int:
     return m + -m % (8 if m <= 256 else 1 << m.bit_length() - 5)
 
 
-def _is_integer(config: HopperConfig, product: Product) -> bool:
-    return isinstance(config, TiledConfig) and config.bits == 8 and product.activations == "mxfp4"
-
-
 def refusal_of(config: HopperConfig, product: Product) -> str | None:
     """Why `config` would not give the right result, or None if it would."""
     if isinstance(config, PipelinedConfig) and product != Product(product.n, product.k):
         return "it serves only the task's call"
-    if isinstance(config, TiledConfig) and config.bits == 8 and product.activations == "bf16":
+    is_narrow = isinstance(config, TiledConfig) and config.bits == 8
+    if is_narrow and product.activations == "bf16":
         return "activations that are not quantized need 16 bits"
-    if _is_integer(config, product) and product.k > _MAX_INTEGER_K:
+    if is_narrow and product.activations == "mxfp4" and product.k > _MAX_INTEGER_K:
         return f"its integer sums could overflow above K = {_MAX_INTEGER_K}"
     return None
 
 
+def _lacks_registers(config: HopperConfig, k: int) -> bool:
+    """Whether the assembler would have to serialize the kernel's wgmma."""
+    return isinstance(config, PipelinedConfig) and config.tile_m >= 64 and config.threads(k) > 640
+
+
 def is_eligible(config: HopperConfig, product: Product, m: int) -> bool:
     """Whether the selection may choose `config`. Estimates are fitted only where it may."""
-    if _is_integer(config, product) and m < _MIN_INTEGER_M:
+    if _lacks_registers(with_ring(config, product.k), product.k):
         return False
-    ringed = with_ring(config, product.k)
-    if (
-        isinstance(ringed, PipelinedConfig)
-        and ringed.tile_m >= 64
-        and ringed.threads(product.k) > 640
-    ):
-        return False  # With so few registers the assembler would serialize its wgmma.
     tiles = ceil_div(m, config.tile_m) * ceil_div(product.n, config.tile_n)
     if config.split > 1 and tiles * config.split > _MAX_SPLIT_BLOCKS:
         return False
@@ -87,36 +80,25 @@ def with_ring(config: HopperConfig, k: int) -> HopperConfig:
 
 
 def costs_of(config: HopperConfig, m: int, n: int, k: int, sms: int) -> tuple[float, ...]:
-    """The quantities that a call's time grows with. The last three are in millions."""
+    """The quantities that a call's time grows with. K is in thousands, and sizes in millions."""
     blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split
     # A cluster must fit within one group of SMs, which leaves some idle if it has more than two.
     usable = sms if config.split <= 2 else sms * 10 // 11
     per_sm = ceil_div(blocks, max(usable, 1))
+    step = 64 * config.warps if isinstance(config, DirectConfig) else config.step
+    own_k = ceil_div(k, step * config.split) * step / 1e3
     if isinstance(config, DirectConfig):
-        step = 64 * config.warps
-        own_k = ceil_div(k, step * config.split) * step
-        # Blocks on one SM wait for memory side by side. Rows of x that exist cost loads.
-        waves = ceil_div(
-            per_sm, max(1, (32 if config.tile_m * config.tile_n <= 256 else 16) // config.warps)
-        )
-        extra = per_sm * own_k / 1e3 * min(m, config.tile_m) / config.tile_m
-        waits = waves * own_k / 1e3
+        # Only rows of x that exist cost loads, and blocks on one SM wait for memory side by side.
+        resident = (32 if config.tile_m * config.tile_n <= 256 else 16) // config.warps
+        rows = min(m, config.tile_m) / config.tile_m
+        special = per_sm * own_k * rows, ceil_div(per_sm, max(resident, 1)) * own_k, 0.0
     else:
-        own_k = ceil_div(k, config.step * config.split) * config.step
-        # The first wave reads from memory what later ones find in L2.
-        extra, waits = min(per_sm, 2), own_k / 1e3
-    traffic = blocks * own_k / sms / 1e3
-    return (
-        1,
-        per_sm,
-        per_sm * own_k / 1e3,
-        extra,
-        waits,
-        traffic,
-        n * k / 1e6,
-        m * k / 1e6,
-        m * n / 1e6,
-    )
+        # The first wave reads from memory what later ones find in L2. Tall tiles were measured
+        # to be slower where much of them lies past M.
+        unused = -m % config.tile_m / config.tile_m if config.tile_m > 64 else 0
+        special = min(per_sm, 2), own_k, own_k * unused
+    sizes = n * k / 1e6, m * k / 1e6, m * n / 1e6
+    return 1, per_sm, per_sm * own_k, *special, blocks * own_k / sms, *sizes
 
 
 def variants_of(product: Product) -> list[HopperConfig]:

@@ -25,9 +25,7 @@ def product_of(mode: str, n: int, k: int, half: bool = False) -> Product:
 def choosable(product: Product) -> list[HopperConfig]:
     """The variants that the selection may choose at this K, for some M."""
     small = product._replace(n=16)
-    return [
-        c for c in variants_of(product) if any(is_eligible(c, small, m) for m in (c.tile_m, 257))
-    ]
+    return [c for c in variants_of(product) if is_eligible(c, small, c.tile_m)]
 
 
 def exact_fp8(x: torch.Tensor) -> torch.Tensor:

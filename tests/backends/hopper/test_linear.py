@@ -77,7 +77,7 @@ def test_a_graph_follows_its_inputs_onto_the_slow_path_and_back(activations, m):
         result = run(case)
     for scale in (100, 126):
         case.scales[:, :64] = scale
-        case.x.normal_()
+        case.x.normal_()[:, 2048:] = 0
         graph.replay()
         case.assert_right(result)
 
