@@ -1,6 +1,6 @@
-"""Swap a language model's linear layers for MXFP4 ones, and see what it costs.
+"""Convert a language model to MXFP4, and see what each format of activations costs.
 
-Run it with `pip install ".[example]"`, then `python examples/swap_linear_layers.py [MODEL]`.
+Run it with `pip install ".[models]"`, then `python examples/swap_linear_layers.py [MODEL]`.
 """
 
 import sys
@@ -10,21 +10,13 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mxfp4_mm import MXFP4Linear
+from mxfp4_mm import MXFP4Linear, convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def swap_linear_layers(model: nn.Module) -> int:
-    """Replace all but the output layer, which often shares its weight with the embeddings."""
-    found = [
-        (name, layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and name != "lm_head"
-    ]
-    for name, layer in found:
-        model.set_submodule(name, MXFP4Linear.from_linear(layer))
-    return len(found)
+def swap_linear_layers(model: nn.Module, activations: str = "mxfp4") -> int:
+    return len(convert(model, activations=activations).converted)
 
 
 def report(label: str, model: nn.Module, tokens: torch.Tensor) -> None:
@@ -32,7 +24,7 @@ def report(label: str, model: nn.Module, tokens: torch.Tensor) -> None:
     with torch.no_grad():
         loss = model(tokens, labels=tokens).loss
     print(
-        f"{label:>6}: weights {size / 2**20:.1f} MiB, loss {loss:.3f}, perplexity {loss.exp():.1f}"
+        f"{label:>28}: weights {size / 2**20:.1f} MiB, loss {loss:.3f}, perplexity {loss.exp():.1f}"
     )
 
 
@@ -44,7 +36,11 @@ def main(name: str = MODEL) -> None:
     print(f"{name} on {device}, over {tokens.numel()} tokens")
     report("bf16", model, tokens.to(device))
     print(f"Swapped {swap_linear_layers(model)} layers.")
-    report("MXFP4", model, tokens.to(device))
+    for activations in ("bf16", "fp8", "mxfp4"):
+        for layer in model.modules():
+            if isinstance(layer, MXFP4Linear):
+                layer.activations = activations
+        report(f"MXFP4 with {activations} activations", model, tokens.to(device))
 
 
 if __name__ == "__main__":

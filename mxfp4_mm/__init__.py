@@ -1,4 +1,7 @@
-"""bf16 x MXFP4 matrix multiplication. Importing this touches no GPU, Triton or aiter."""
+"""bf16 x MXFP4 matrix multiplication.
+
+Importing this touches no GPU, and imports none of Triton, aiter and transformers.
+"""
 
 from mxfp4_mm.backends.graphs import capture_graphs
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
@@ -7,6 +10,8 @@ from mxfp4_mm.fp8 import quantize_fp8
 from mxfp4_mm.layer import MXFP4Linear, precompile
 from mxfp4_mm.layouts import pack_weight
 from mxfp4_mm.linear_ops import grouped_linear, linear
+from mxfp4_mm.models.conversion import convert
+from mxfp4_mm.models.loading import load_pretrained
 from mxfp4_mm.ops import gemm
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.runtime.plugins import register_strategy
@@ -25,10 +30,12 @@ __all__ = [
     "Strategy",
     "UnsupportedError",
     "capture_graphs",
+    "convert",
     "dequantize",
     "gemm",
     "grouped_linear",
     "linear",
+    "load_pretrained",
     "pack_weight",
     "precompile",
     "quantize",

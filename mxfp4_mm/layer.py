@@ -50,7 +50,10 @@ def linear_fault(linear: nn.Module, base: type[nn.Module] = nn.Linear) -> str | 
         return (
             f"{type(linear).__name__} has a forward of its own, and more than a weight and a bias"
         )
-    if has_own_forward or "forward" in vars(linear) or has_hooks(linear):
+    is_patched = "forward" in vars(linear) and not hasattr(
+        linear, "_hf_hook"
+    )  # which only moves data
+    if has_own_forward or is_patched or has_hooks(linear):
         can_try = isinstance(linear, nn.Linear) and not weight.is_meta
         if not (can_try and _acts_as_plain(cast(nn.Linear, linear))):
             return f"the forward or the hooks of this {type(linear).__name__} change its result"
@@ -72,6 +75,7 @@ class MXFP4Linear(nn.Module):
     weight: nn.Parameter
     weight_scale: nn.Parameter
     bias: nn.Parameter | None
+    replaces_conv1d = False  # in which case transformers saves the transpose
 
     def __init__(
         self,
@@ -211,7 +215,7 @@ def autocast_input(x: torch.Tensor) -> torch.Tensor:
 
 
 def precompile(
-    what: nn.Module | MXFP4Weight | Iterable[MXFP4Weight],
+    what: nn.Module | MXFP4Weight | Iterable[nn.Module | MXFP4Weight],
     *,
     dtype: torch.dtype = torch.bfloat16,
     activations: str = "bf16",

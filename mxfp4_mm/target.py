@@ -37,9 +37,10 @@ class Target:
 
     @property
     def capabilities(self) -> Capabilities:
+        if listed := ARCHITECTURES.get(self.arch):
+            return listed
         is_recent_nvidia = self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
-        unlisted = ARCHITECTURES["sm_80"] if is_recent_nvidia else Capabilities("unsupported")
-        return ARCHITECTURES.get(self.arch, unlisted)
+        return ARCHITECTURES["sm_80"] if is_recent_nvidia else Capabilities("unsupported")
 
     @property
     def kind(self) -> str:

@@ -27,6 +27,8 @@ def routes_named(text: object, source: str = "strategy") -> tuple[Route, ...]:
 
 
 def strategy_named(name: object, source: str = "strategy") -> Strategy:
+    if isinstance(name, str) and name in STRATEGIES:  # each new M comes this way, so it is quick
+        return STRATEGIES[name]
     routes = routes_named(name, source)
     return STRATEGIES[routes[0].strategy] if len(routes) == 1 else routed(routes, STRATEGIES)
 

@@ -101,7 +101,7 @@ def test_importing_is_light_and_sets_the_hip_flag_only_in_time(first, flag):
     script = f"""
 import {first}, sys, submission, torch
 print(os.environ.get("HIP_FORCE_DEV_KERNARG"), torch.cuda.is_initialized())
-print([name for name in ("triton", "aiter") if name in sys.modules])
+print([name for name in ("triton", "aiter", "transformers") if name in sys.modules])
 """
     env = {name: value for name, value in os.environ.items() if name != "HIP_FORCE_DEV_KERNARG"}
     said = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=env, text=True)

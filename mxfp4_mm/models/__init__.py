@@ -1,0 +1,1 @@
+"""Whole models: converting them, and saving and loading them through transformers."""

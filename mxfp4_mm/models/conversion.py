@@ -1,0 +1,195 @@
+"""`convert`: swapping a model's linear layers for MXFP4 ones, in place."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+
+from mxfp4_mm.backends.base import is_installed
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.format import BLOCK
+from mxfp4_mm.layer import MXFP4Linear, has_hooks, linear_fault
+from mxfp4_mm.models.readers import weight_reader
+from mxfp4_mm.runtime.linear import require_activations
+from mxfp4_mm.shapes import MAX_ELEMENTS
+from mxfp4_mm.weight import MXFP4Weight
+
+Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
+_OUTPUT_NAMES = ("lm_head", "head", "classifier", "score", "output", "qa_outputs")
+
+
+@dataclass
+class Conversion:
+    """What `convert` did. Printing it gives a summary."""
+
+    converted: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # the reason, by name
+    bytes_saved: int = 0
+
+    def __str__(self) -> str:
+        by_reason = defaultdict(list)
+        for name, reason in self.left.items():
+            by_reason[reason].append(name)
+        lines = [
+            f"Converted {len(self.converted)} layers, saving {self.bytes_saved / 2**20:,.1f} MiB."
+        ]
+        for reason, (first, *others) in by_reason.items():
+            lines.append(f"Left {first}{f' and {len(others)} more' * bool(others)}: {reason}.")
+        return "\n".join(lines)
+
+
+def has_transformers_5() -> bool:
+    return is_installed("transformers") and int(version("transformers").split(".")[0]) >= 5
+
+
+def conv1d_type() -> Any:
+    """transformers' linear layer with a transposed weight. No model has one unless it is loaded."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+
+
+def linear_layers(model: nn.Module) -> list[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if isinstance(module, (nn.Linear, conv1d_type()))]
+
+
+def has_stacked_experts(name: str, module: nn.Module) -> bool:
+    return "expert" in name and any(each.ndim == 3 for each in module.parameters(recurse=False))
+
+
+def _output_layers(model: nn.Module, layers: list[str]) -> set[str]:
+    found = {name for name in layers if name in _OUTPUT_NAMES or name.endswith(".lm_head")}
+    for module in model.modules():
+        if callable(getter := getattr(type(module), "get_output_embeddings", None)):
+            head = getter(module)
+            found |= {name for name in layers if model.get_submodule(name) is head}
+    if (body := getattr(model, "base_model", model)) is not model and isinstance(body, nn.Module):
+        inside = set(body.modules())
+        found |= {name for name in layers[-1:] if model.get_submodule(name) not in inside}
+    return found
+
+
+def _tied_layers(model: nn.Module, layers: list[str]) -> set[str]:
+    def place(tensor: Any) -> int:
+        is_plain = type(tensor) is nn.Parameter and not (tensor.is_meta or tensor.is_sparse)
+        return tensor.data_ptr() if is_plain else id(tensor)
+
+    uses = Counter(place(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    own = {name: model.get_submodule(name).parameters(recurse=False) for name in layers}
+    return {name for name in layers if any(uses[place(tensor)] > 1 for tensor in own[name])}
+
+
+def _skipped(model: nn.Module, layers: list[str], skip: Skip) -> set[str]:
+    if callable(skip):
+        return {name for name in layers if skip(name, model.get_submodule(name))}
+    found = set()
+    for pattern in [skip] if isinstance(skip, str) else skip or ():
+        matches = {name for name in layers if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            raise InputError(f"skip: {pattern!r} names no linear layer of this model")
+        found |= matches
+    return found
+
+
+def unsafe_reason(model: nn.Module, name: str) -> str | None:
+    """Why replacing this layer could change what the model computes, beyond the rounding."""
+    layer = model.get_submodule(name)
+    if has_hooks(layer) or hasattr(layer, "parametrizations"):
+        return "it has hooks or parametrizations, which a new layer would lack"
+    if hasattr(layer, "_hf_hook") and layer.weight.is_meta:
+        return "its weight is offloaded"
+    if fault := linear_fault(layer, nn.Linear if isinstance(layer, nn.Linear) else conv1d_type()):
+        return fault
+    if reader := weight_reader(model, name):
+        return f"{reader} reads its weight"
+    return None
+
+
+def _unwise_reason(model: Any, name: str) -> str | None:
+    layer, (parent, _, own) = model.get_submodule(name), name.rpartition(".")
+    siblings = {*model.get_submodule(parent)._modules}
+    if "router" in name.split(".")[-2:] or (own == "gate" and "experts" in siblings):
+        return "it routes tokens to experts, where a small error changes the route"
+    if any(
+        f".{kept}." in f".{name}." for kept in getattr(model, "_keep_in_fp32_modules", None) or ()
+    ):
+        return "the model keeps it in float32"
+    if layer.weight.shape[isinstance(layer, nn.Linear)] < BLOCK or 0 in layer.weight.shape:
+        return f"it has fewer than {BLOCK} inputs"
+    return "it has 2^31 weights or more" if layer.weight.numel() > MAX_ELEMENTS else None
+
+
+def float_matrix(layer: Any) -> Any:
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
+def replace_layer(model: nn.Module, name: str, weight: MXFP4Weight, activations: str) -> None:
+    old: Any = model.get_submodule(name)
+    new = MXFP4Linear.from_weight(weight, old.bias, activations=activations).train(old.training)
+    new.replaces_conv1d = not isinstance(old, nn.Linear)
+    if hook := getattr(old, "_hf_hook", None):  # which moves inputs to the layer's GPU
+        from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+        remove_hook_from_module(old)
+        add_hook_to_module(new, hook)
+    parent, _, own = name.rpartition(".")
+    setattr(model.get_submodule(parent), own, new)
+
+
+def convert(
+    model: nn.Module, *, activations: str = "bf16", skip: Skip = None, progress: bool = True
+) -> Conversion:
+    """Round the model's `nn.Linear` and `Conv1D` layers to MXFP4, one at a time and in place.
+
+    It leaves the output layer, tied weights, and every layer that it cannot convert safely.
+
+    Args:
+        activations: what the new layers round their inputs to: "bf16", "fp8" or "mxfp4".
+        skip: more layers to leave. Each is a part of a name, such as "down_proj", "layers.0" or
+            "*_attn". It may also be a function of a layer's name and the layer.
+        progress: whether to show a bar on stderr.
+    """
+    if not isinstance(model, nn.Module) or "" in (layers := linear_layers(model)):
+        raise InputError(
+            f"model: expected a module that holds layers, got {type(model).__name__}; "
+            "MXFP4Linear.from_linear takes one layer"
+        )
+    require_activations(activations)
+    known = dict.fromkeys(_tied_layers(model, layers), "its weight or its bias is tied")
+    known |= dict.fromkeys(_output_layers(model, layers), "it is the output layer")
+    known |= dict.fromkeys(_skipped(model, layers, skip), "`skip` names it")
+    hub = sys.modules.get("transformers.modeling_utils")
+    if hub and has_transformers_5():
+        from mxfp4_mm.models.quantizer import make_savable
+
+        for module in model.modules():
+            if isinstance(module, hub.PreTrainedModel):
+                make_savable(module)
+
+    done, console = Conversion(), Console(stderr=True)
+    for name in track(
+        layers, "Converting", auto_refresh=False, console=console, disable=not progress
+    ):
+        reason = known.get(name) or unsafe_reason(model, name) or _unwise_reason(model, name)
+        if not reason:
+            size = float_matrix(model.get_submodule(name)).nbytes
+            try:
+                weight = MXFP4Weight.from_float(float_matrix(model.get_submodule(name)))
+            except InputError:
+                reason = "its weight holds NaN or infinity"
+        if reason:
+            done.left[name] = reason
+            continue
+        replace_layer(model, name, weight, activations)
+        done.converted.append(name)
+        done.bytes_saved += size - weight.nbytes
+    for name, module in model.named_modules():
+        if has_stacked_experts(name, module):
+            done.left[name] = "stacked experts are not converted"
+    return done

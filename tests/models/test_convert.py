@@ -1,0 +1,115 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, convert
+from mxfp4_mm.harness.oracle import exact_activations
+from tests.models.tiny import MODELS, TOKENS, assert_near, logits, tiny
+
+
+def round_in_place(model, names):
+    for layer in map(model.get_submodule, names):
+        w = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.data.T
+        w[:] = exact_activations(pad(w.bfloat16(), (0, -w.shape[1] % 32)))[:, : w.shape[1]]
+
+
+CONVERTED = {"llama": 14, "gpt2": 8, "falcon": 8, "mixtral": 8, "bert": 13, "t5": 14, "opt": 12}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_architecture_gives_the_result_of_its_rounded_weights(kind):
+    model = tiny(kind)
+    rounded, report = copy.deepcopy(model), convert(model)
+    round_in_place(rounded, report.converted)
+    assert_near(logits(model), logits(rounded))
+    assert len(report.converted) == CONVERTED.get(kind, len(report.converted))
+    assert "it is the output layer" in report.left.values()
+    sizes = [sum(p.nbytes for p in each.parameters()) for each in (rounded, model)]
+    assert report.bytes_saved == sizes[0] - sizes[1]
+
+
+class Careless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        names = "plain", "cast", "first", "second", "hooked", "broken", "skipped", "lm_head"
+        for name in names:
+            setattr(self, name, nn.Linear(32, 32))
+        self.second.weight, self.narrow = self.first.weight, nn.Linear(8, 32)
+        self.hooked.register_forward_hook(lambda *_: None)
+        self.broken.weight.data[0, 0] = torch.nan
+        self.attention, self.looped = nn.MultiheadAttention(32, 2), Looped()
+
+    def forward(self, x):
+        return x.to(self.cast.weight.dtype)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(32, 32)])
+
+    def forward(self, x):
+        return [x @ layer.weight.T for layer in self.layers]
+
+
+def test_what_is_left_and_why(capsys):
+    report = convert(model := Careless(), activations="fp8", skip="skip*")
+    reasons = {
+        "cast": "Careless reads its weight",
+        "first": "tied",
+        "second": "tied",
+        "hooked": "hooks",
+        "broken": "NaN",
+        "skipped": "`skip`",
+        "lm_head": "output layer",
+        "narrow": "fewer than 32",
+        "attention.out_proj": "MultiheadAttention reads",
+        "looped.layers.0": "Looped reads",
+    }
+    assert report.converted == ["plain"] and model.plain.activations == "fp8"
+    assert report.left.keys() == reasons.keys()
+    assert all(reasons[name] in reason for name, reason in report.left.items())
+    assert "Left first and 1 more: its weight or its bias is tied." in str(report)
+    assert "Converting" in capsys.readouterr().err
+    with pytest.raises(InputError, match="'plian' names no linear layer"):
+        convert(Careless(), skip=["plian"])
+
+
+def test_each_old_weight_is_freed_before_the_next_is_converted(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    old, alive, real = [weakref.ref(layer.weight) for layer in model], [], MXFP4Weight.from_float
+    count = lambda w: alive.append(sum(ref() is not None for ref in old)) or real(w)  # noqa: E731
+    monkeypatch.setattr(MXFP4Weight, "from_float", count)
+    gc.disable()
+    try:
+        convert(model, progress=False)
+    finally:
+        gc.enable()
+    assert alive == [4, 3, 2, 1]
+
+
+def test_it_compiles_with_no_graph_break():
+    convert(model := tiny("llama", torch.bfloat16))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert torch.equal(logits(compiled), logits(model))
+
+
+def test_peft_trains_lora_on_top():
+    peft = pytest.importorskip("peft", reason="needs the dev extra")
+    convert(model := tiny("llama"))
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+    config._register_custom_module({MXFP4Linear: peft.tuners.lora.Linear})
+    model = peft.get_peft_model(model, config)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
+    losses = []
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(model(TOKENS, labels=TOKENS).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.1

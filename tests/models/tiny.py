@@ -1,0 +1,45 @@
+"""Tiny models of common architectures, with random weights."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers", reason="needs the models extra")
+
+SIZES = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 0}
+SEQ2SEQ = {"vocab_size": 128, "d_model": 64, "decoder_start_token_id": 0}
+MODELS = {
+    "llama": DECODER | {"attention_bias": True},
+    "qwen3": DECODER | {"head_dim": 32, "tie_word_embeddings": True},
+    "gemma2": DECODER | {"head_dim": 32},
+    "phi3": DECODER,
+    "gpt_neox": DECODER,
+    "gpt2": SIZES,
+    "opt": SIZES | {"ffn_dim": 80, "word_embed_proj_dim": 64},
+    "bloom": SIZES,
+    "falcon": SIZES,
+    "mamba": SIZES,
+    "mixtral": DECODER | {"num_local_experts": 2},
+    "bert": SIZES | {"intermediate_size": 96},
+    "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
+}
+TOKENS = torch.arange(3, 15).view(2, 6)
+
+
+def tiny(kind, dtype=torch.float32):
+    torch.manual_seed(0)
+    head = {"bert": "SequenceClassification", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config).to(dtype).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    tokens = TOKENS.to(model.device if model.device.type != "meta" else "cpu")
+    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    return model(tokens, **more).logits.float().cpu()
+
+
+def assert_near(result, expected):
+    """The layers round their inputs and results to bf16, and nothing else may differ."""
+    assert (result - expected).norm() < 0.02 * expected.norm()
