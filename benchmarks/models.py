@@ -44,7 +44,7 @@ def linear_layers_in_a_graph(model: Any) -> Callable[[], object]:
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
-    return lambda: (graph.replay(), inputs)
+    return lambda inputs=inputs: graph.replay()  # type: ignore[misc]  # the graph reads them
 
 
 def with_activations(model: Any, activations: str) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from mxfp4_mm import InputError, UnsupportedError, gemm
+from mxfp4_mm.problem import Settings
 from mxfp4_mm.runtime.dispatch import plan_for
 from tests.helpers import DEVICES, GPU_STRATEGIES, assert_right, operands
 
@@ -163,6 +164,15 @@ def test_ten_thousand_calls_over_200_shapes_leave_nothing_behind(device):
     later_objects, *later_rest = held_after(49)
     assert later_rest == rest
     assert later_objects - objects < 200
+
+
+def test_thousands_of_values_of_m_are_each_planned_once():
+    settings = Settings()
+    for _ in range(2):
+        misses = plan_for.cache_info().misses
+        for m in range(1, 8193):
+            plan_for("auto", (m, 32, 64), A.device, settings)
+    assert plan_for.cache_info().misses == misses
 
 
 def test_the_cpu_path_never_holds_all_the_weights_in_float32():

@@ -13,7 +13,8 @@ from mxfp4_mm.strategies.registry import plan_strategy, strategy_named
 from mxfp4_mm.target import target_of
 
 
-@functools.lru_cache(maxsize=1024)
+# A server changes M on every call, and planning takes three times as long as a call.
+@functools.lru_cache(maxsize=1 << 16)
 def plan_for(
     strategy: str, sizes: tuple[int, int, int], device: torch.device, settings: Settings
 ) -> Plan:
