@@ -103,7 +103,8 @@ class Trial:
 
     def check(self, kernel: CustomKernel) -> Comparison:
         """Call it on both sets, at the same addresses, so that anything kept between them shows."""
-        data: Data = tuple(tensor.clone() for tensor in self.sets[0][0])
+        # torch 2.9 cannot copy FP4 tensors.
+        data: Data = tuple(byte_view(part).clone().view(part.dtype) for part in self.sets[0][0])
         with capture_graphs():
             first = kernel(data)
             if not (result := self._judge(first, data, 0)).passed:

@@ -33,7 +33,11 @@ def by_address(kept):
 
 
 def old_weights(kept):
-    return lambda data: exact_gemm(data[0], *kept.setdefault(0, [t.clone() for t in data[3:]]))
+    def kernel(data):
+        weight = [tensor.view(torch.uint8).clone() for tensor in data[3:]]
+        return exact_gemm(data[0], *kept.setdefault(0, weight))
+
+    return kernel
 
 
 def one_buffer(kept):
@@ -106,3 +110,16 @@ def test_the_servers_rules_are_reported(cli, tmp_path):
     assert code == 1 and "2 pass and 0 fail" in out
     assert 'breaks a rule of the server: line 6 contains "stream"' in out
     assert "before you upload it: its leading comments" in out
+
+
+def test_a_trial_copies_no_fp4_tensor(monkeypatch):
+    """torch 2.9, which aiter's images hold, has no such copy."""
+    clone = torch.Tensor.clone
+
+    def as_in_torch_2_9(tensor, **options):
+        if tensor.dtype is torch.float4_e2m1fn_x2:
+            raise NotImplementedError("copy_kernel")
+        return clone(tensor, **options)
+
+    monkeypatch.setattr(torch.Tensor, "clone", as_in_torch_2_9)
+    assert Trial(Shape(4, 32, 256), torch.device("cpu")).check(right).passed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mxfp4_mm.backends.triton.linear_kernels import fp8_quantize_kernel, mxfp4_linear_kernel
-from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS
+from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, require_recent_triton
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import LinearProblem
 
@@ -17,6 +17,7 @@ _TILES = ((16, (16, 32)), (32, (32, 64)), (2**31, (64, 128)))
 
 class TritonLinear:
     def __init__(self, problem: LinearProblem) -> None:
+        require_recent_triton()
         self.problem, self.gpu = problem, problem.target.capabilities
         self.options: dict[str, Any] = dict(TRITON_OPTIONS)
         if self.gpu.vendor == "amd":

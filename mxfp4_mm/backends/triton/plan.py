@@ -14,6 +14,12 @@ TritonBuffers = dict[str, tuple[tuple[int, ...], torch.dtype]]
 TRITON_OPTIONS = {"enable_fp_fusion": True}
 
 
+def require_recent_triton() -> None:
+    """Triton 3.5, which torch 2.9 brings, cannot compile the fused kernel."""
+    if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
+        raise UnsupportedError(f"the kernels need Triton 3.6 or later, got {triton.__version__}")
+
+
 @dataclass(frozen=True)
 class TritonLaunch:
     kernel: Any
@@ -28,6 +34,9 @@ class TritonPlan:
     inputs: TritonBuffers
     created: TritonBuffers  # new on every call, so that concurrent calls share nothing
     launches: tuple[TritonLaunch, ...]
+
+    def __post_init__(self) -> None:
+        require_recent_triton()
 
     def run(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         """Launch everything, and return the buffers by name."""

@@ -20,7 +20,7 @@ from mxfp4_mm.backends.triton.inspection import (
     summarize,
 )
 from mxfp4_mm.backends.triton.launch import describe_fused
-from mxfp4_mm.errors import InputError
+from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.target import Target
 from tests.helpers import GFX950, NVIDIA
@@ -155,6 +155,16 @@ def test_aiter_tiles_reach_the_launch(tile, nearest):
 def test_a_tile_that_aiter_cannot_have_is_refused():
     with pytest.raises(InputError, match="got 0x128"):
         tiled_config((0, 128), NVIDIA)
+
+
+def test_an_old_triton_is_refused_by_name(monkeypatch):
+    arguments = Shape(4, 32, 256), FusedConfig(), GFX950
+    for version in ("3.6.0+rocm7.2.0.gitba5c1517", "3.10.0", "4.0.0"):
+        monkeypatch.setattr(triton, "__version__", version)
+        assert describe_fused(*arguments).launches
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    with pytest.raises(UnsupportedError, match=r"Triton 3\.6 or later, got 3\.5\.1"):
+        describe_fused(*arguments)
 
 
 def test_launches_that_would_overflow_are_refused():
