@@ -171,7 +171,7 @@ class MXFP4Linear(nn.Module):
         return apply_linear(x, weight, scales, bias, None, self.in_features, self.activations)
 
     def linear_problems(self, dtype: torch.dtype) -> Iterator[LinearProblem]:
-        has_bias = self.bias is not None and dtype.itemsize == 2
+        has_bias = self.bias is not None
         yield linear_problem(self.weight, self.activations, dtype, has_bias, current_settings())
 
     def extra_repr(self) -> str:
@@ -228,10 +228,7 @@ def precompile(
     problems: list[LinearProblem] = []
     for each in [what] if isinstance(what, nn.Module | MXFP4Weight) else what:
         if isinstance(each, MXFP4Weight):
-            has_bias = bias and dtype.itemsize == 2
-            problems += [
-                linear_problem(each.codes, activations, dtype, has_bias, current_settings())
-            ]
+            problems += [linear_problem(each.codes, activations, dtype, bias, current_settings())]
         elif isinstance(each, nn.Module):
             layers: Any = (layer for layer in each.modules() if hasattr(layer, "linear_problems"))
             problems += [problem for layer in layers for problem in layer.linear_problems(dtype)]

@@ -8,7 +8,7 @@ from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import dequantize, require_tensor
 from mxfp4_mm.runtime.linear import check_linear, group_of_rows, require_activations, run_linear
-from mxfp4_mm.runtime.operands import overlaps
+from mxfp4_mm.runtime.operands import check_out, overlaps
 from mxfp4_mm.transforms import batching_rule, is_observed, is_transformed
 from mxfp4_mm.weight import MXFP4Weight
 
@@ -168,11 +168,7 @@ def linear(
     if out is None:
         return apply_linear(*operands, activations)
     check_linear(*operands)
-    shape = [*x.shape[:-1], weight.codes.shape[0]]
-    if list(require_tensor("out", out, (x.dtype,)).shape) != shape or out.device != x.device:
-        raise InputError(
-            f"out: expected shape {shape} on {x.device}, got {list(out.shape)} on {out.device}"
-        )
+    check_out(out, x, weight.codes.shape[0])
     inputs = [tensor for tensor in operands[:4] if tensor is not None]
     is_direct = not any(map(is_observed, (x, out))) and not (
         bias is not None and bias.requires_grad

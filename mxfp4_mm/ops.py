@@ -6,9 +6,9 @@ import torch
 
 from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError, UnsupportedError
-from mxfp4_mm.format import byte_view, require_tensor
+from mxfp4_mm.format import byte_view
 from mxfp4_mm.runtime.dispatch import run_gemm
-from mxfp4_mm.runtime.operands import check_operands
+from mxfp4_mm.runtime.operands import check_operands, check_out
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.transforms import batching_rule, is_observed, is_transformed
 
@@ -112,12 +112,7 @@ def gemm(
     if not (strategy is None or isinstance(strategy, str)):
         raise InputError(f"strategy: expected a name or routes, got {strategy!r}")
     if out is not None:
-        shape = [*a.shape[:-1], b_shuffle.shape[0]]
-        require_tensor("out", out, (torch.bfloat16,))
-        if list(out.shape) != shape or out.device != a.device:
-            raise InputError(
-                f"out: expected shape {shape} on {a.device}, got {list(out.shape)} on {out.device}"
-            )
+        check_out(out, a, b_shuffle.shape[0])
     if is_observed(a):
         call = _Transformable.apply if is_transformed() else gemm_op
         result = call(a, byte_view(b_shuffle), byte_view(b_scale_sh), strategy)

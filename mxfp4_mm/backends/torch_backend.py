@@ -12,15 +12,26 @@ from mxfp4_mm.tiles import Tile
 _TORCH_CHUNK_VALUES = 1 << 22
 
 
+def multiply_in_chunks(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    step = max(64, _TORCH_CHUNK_VALUES // x.shape[1])
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        with torch.autocast(x.device.type, enabled=False):  # it would multiply in 16 bits
+            sums = x @ dequantize(codes[rows], scales[rows]).T
+        out[:, rows] = sums if bias is None else sums + bias[rows]
+
+
 def torch_gemm(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
     rounded = dequantize(*quantize(a))
     packed, scales = unpack_weight(b_shuffle, b_scale_sh)
     out = a.new_empty((len(a), len(packed)))
-    step = max(64, _TORCH_CHUNK_VALUES // a.shape[1])
-    for start in range(0, len(packed), step):
-        rows = slice(start, start + step)
-        with torch.autocast(a.device.type, enabled=False):  # it would multiply in 16 bits
-            out[:, rows] = rounded @ dequantize(packed[rows], scales[rows]).T
+    multiply_in_chunks(rounded, packed, scales, None, out)
     return out
 
 

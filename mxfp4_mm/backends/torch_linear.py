@@ -5,12 +5,10 @@ from functools import partial
 import torch
 
 from mxfp4_mm.backends.base import LinearKernel
+from mxfp4_mm.backends.torch_backend import multiply_in_chunks
 from mxfp4_mm.format import dequantize, quantize
 from mxfp4_mm.fp8 import quantize_fp8
 from mxfp4_mm.problem import Linear, LinearProblem
-
-# Weights are expanded this many at a time, so they are never all held in float32.
-_CHUNK_VALUES = 1 << 22
 
 
 def _rounded(x: torch.Tensor, activations: str) -> torch.Tensor:
@@ -19,21 +17,6 @@ def _rounded(x: torch.Tensor, activations: str) -> torch.Tensor:
         largest = torch.finfo(torch.bfloat16).max  # for a value that rounds up to 2^128
         return (values.float() * scales).clamp_(-largest, largest)
     return x.bfloat16().float() if activations == "bf16" else dequantize(*quantize(x.bfloat16()))
-
-
-def _multiply(
-    x: torch.Tensor,
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    step = max(64, _CHUNK_VALUES // x.shape[1])
-    for start in range(0, len(codes), step):
-        rows = slice(start, start + step)
-        with torch.autocast(x.device.type, enabled=False):  # it would multiply in 16 bits
-            sums = x @ dequantize(codes[rows], scales[rows]).T
-        out[:, rows] = sums if bias is None else sums + bias[rows]
 
 
 def _linear(
@@ -48,12 +31,13 @@ def _linear(
     out = x.new_empty((len(x), codes.shape[-2])) if out is None else out
     values, start = _rounded(x, activations), 0
     if ends is None:
-        _multiply(values, codes, scales, bias, out)
+        multiply_in_chunks(values, codes, scales, bias, out)
         return out
     for group, end in enumerate(ends.clamp(max=len(x)).tolist()):
         if end > start:
             offsets = None if bias is None else bias[group]
-            _multiply(values[start:end], codes[group], scales[group], offsets, out[start:end])
+            rows = slice(start, end)
+            multiply_in_chunks(values[rows], codes[group], scales[group], offsets, out[rows])
             start = end
     out[start:] = 0
     return out

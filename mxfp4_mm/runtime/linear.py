@@ -73,6 +73,7 @@ def linear_problem(
         raise InputError(
             f"weight: expected fewer than 2^31 elements a matrix, got {2 * n * half:,}"
         )
+    has_bias = has_bias and dtype.itemsize == 2  # a wide one is added after, in its own precision
     operation = Operation(require_activations(activations), has_bias, max([1, *stack]), "standard")
     dtype = dtype if dtype is torch.float16 else torch.bfloat16
     target = target_of(codes.device)
@@ -121,8 +122,7 @@ def _by_strategy(problem: LinearProblem) -> Linear:
 def _bind(x: Tensor, codes: Tensor, bias: Tensor | None, k: int, activations: str) -> Any:
     """The call for operands like these, with whatever conversions they need around the kernel."""
     dtype, is_wide = x.dtype, x.dtype.itemsize > 2
-    has_bias = bias is not None and not is_wide  # a wide bias is added in its own precision
-    problem = linear_problem(codes, activations, dtype, has_bias, current_settings())
+    problem = linear_problem(codes, activations, dtype, bias is not None, current_settings())
     by_strategy = activations == "mxfp4" and not problem.is_stack
     run = _by_strategy(problem) if by_strategy else _bind_kernel(problem)
     if not is_wide and k == problem.k and (bias is None or bias.dtype == dtype):

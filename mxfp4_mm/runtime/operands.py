@@ -31,6 +31,15 @@ def check_operands(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.T
         raise InputError(f"{name}: expected device {a.device}, like a, got {stray.device}")
 
 
+def check_out(out: torch.Tensor, x: torch.Tensor, n: int) -> None:
+    """Raise unless `out` can hold the product of `x` with a weight of `n` rows."""
+    shape = [*x.shape[:-1], n]
+    if list(require_tensor("out", out, (x.dtype,)).shape) != shape or out.device != x.device:
+        raise InputError(
+            f"out: expected shape {shape} on {x.device}, got {list(out.shape)} on {out.device}"
+        )
+
+
 def kernel_ready(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as plans take it. It is copied unless its memory can be read in 16-byte words."""
     if tensor.requires_grad:
