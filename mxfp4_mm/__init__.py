@@ -5,6 +5,7 @@ Importing this touches no GPU, and imports none of Triton, aiter and transformer
 
 from mxfp4_mm.backends.graphs import capture_graphs
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
+from mxfp4_mm.experts import MXFP4Experts
 from mxfp4_mm.format import dequantize, quantize
 from mxfp4_mm.fp8 import quantize_fp8
 from mxfp4_mm.layer import MXFP4Linear, precompile
@@ -14,6 +15,7 @@ from mxfp4_mm.models.conversion import convert
 from mxfp4_mm.models.loading import load_pretrained
 from mxfp4_mm.ops import gemm
 from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.routing import Swiglu
 from mxfp4_mm.runtime.plugins import register_strategy
 from mxfp4_mm.strategies.base import Strategy
 from mxfp4_mm.weight import MXFP4Weight
@@ -22,12 +24,14 @@ __version__ = "0.2.0"
 
 __all__ = [
     "InputError",
+    "MXFP4Experts",
     "MXFP4Linear",
     "MXFP4Weight",
     "Mxfp4Error",
     "Plan",
     "Problem",
     "Strategy",
+    "Swiglu",
     "UnsupportedError",
     "capture_graphs",
     "convert",

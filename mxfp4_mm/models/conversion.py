@@ -1,4 +1,4 @@
-"""`convert`: swapping a model's linear layers for MXFP4 ones, in place."""
+"""`convert`: swapping a model's linear layers and stacked experts for MXFP4 ones, in place."""
 
 import sys
 from collections import Counter, defaultdict
@@ -17,6 +17,7 @@ from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layer import MXFP4Linear, has_hooks, linear_fault
 from mxfp4_mm.models.readers import weight_reader
+from mxfp4_mm.models.stacks import float_stacks, has_stacked_experts, quantized_experts, stack_fault
 from mxfp4_mm.runtime.linear import require_activations
 from mxfp4_mm.shapes import MAX_ELEMENTS
 from mxfp4_mm.weight import MXFP4Weight
@@ -59,8 +60,9 @@ def linear_layers(model: nn.Module) -> list[str]:
     return [name for name, module in modules if isinstance(module, (nn.Linear, conv1d_type()))]
 
 
-def has_stacked_experts(name: str, module: nn.Module) -> bool:
-    return "expert" in name and any(each.ndim == 3 for each in module.parameters(recurse=False))
+def stacked_experts(model: nn.Module) -> list[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if has_stacked_experts(name, module)]
 
 
 def _output_layers(model: nn.Module, layers: list[str]) -> set[str]:
@@ -92,7 +94,7 @@ def _skipped(model: nn.Module, layers: list[str], skip: Skip) -> set[str]:
     for pattern in [skip] if isinstance(skip, str) else skip or ():
         matches = {name for name in layers if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
-            raise InputError(f"skip: {pattern!r} names no linear layer of this model")
+            raise InputError(f"skip: {pattern!r} names no linear layer or experts of this model")
         found |= matches
     return found
 
@@ -111,15 +113,26 @@ def unsafe_reason(model: nn.Module, name: str) -> str | None:
     return None
 
 
+def _stack_reason(model: nn.Module, name: str) -> str | None:
+    module = model.get_submodule(name)
+    if hasattr(module, "_hf_hook") and any(tensor.is_meta for tensor in module.parameters()):
+        return "its weight is offloaded"
+    if fault := stack_fault(model, name):
+        return fault
+    is_large = any(stack[0].numel() > MAX_ELEMENTS for stack in float_stacks(module))
+    return "an expert has 2^31 weights or more" if is_large else None
+
+
+def _is_kept_wide(model: Any, name: str) -> bool:
+    kept = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return any(f".{part}." in f".{name}." for part in kept)
+
+
 def _unwise_reason(model: Any, name: str) -> str | None:
     layer, (parent, _, own) = model.get_submodule(name), name.rpartition(".")
     siblings = {*model.get_submodule(parent)._modules}
     if "router" in name.split(".")[-2:] or (own == "gate" and "experts" in siblings):
         return "it routes tokens to experts, where a small error changes the route"
-    if any(
-        f".{kept}." in f".{name}." for kept in getattr(model, "_keep_in_fp32_modules", None) or ()
-    ):
-        return "the model keeps it in float32"
     if layer.weight.shape[isinstance(layer, nn.Linear)] < BLOCK or 0 in layer.weight.shape:
         return f"it has fewer than {BLOCK} inputs"
     return "it has 2^31 weights or more" if layer.weight.numel() > MAX_ELEMENTS else None
@@ -129,10 +142,20 @@ def float_matrix(layer: Any) -> Any:
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
 
-def replace_layer(model: nn.Module, name: str, weight: MXFP4Weight, activations: str) -> None:
-    old: Any = model.get_submodule(name)
-    new = MXFP4Linear.from_weight(weight, old.bias, activations=activations).train(old.training)
-    new.replaces_conv1d = not isinstance(old, nn.Linear)
+def quantized_linear(layer: Any, activations: str) -> MXFP4Linear:
+    weight = MXFP4Weight.from_float(float_matrix(layer))
+    new = MXFP4Linear.from_weight(weight, layer.bias, activations=activations)
+    new.replaces_conv1d = not isinstance(layer, nn.Linear)
+    return new
+
+
+def _size(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in module.parameters())
+
+
+def replace_layer(model: nn.Module, name: str, new: nn.Module) -> None:
+    old = model.get_submodule(name)
+    new.train(old.training)
     if hook := getattr(old, "_hf_hook", None):  # which moves inputs to the layer's GPU
         from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
@@ -145,7 +168,7 @@ def replace_layer(model: nn.Module, name: str, weight: MXFP4Weight, activations:
 def convert(
     model: nn.Module, *, activations: str = "bf16", skip: Skip = None, progress: bool = True
 ) -> Conversion:
-    """Round the model's `nn.Linear` and `Conv1D` layers to MXFP4, one at a time and in place.
+    """Round `nn.Linear`, `Conv1D` and stacked experts to MXFP4, a layer at a time and in place.
 
     It leaves the output layer, tied weights, and every layer that it cannot convert safely.
 
@@ -155,15 +178,20 @@ def convert(
             "*_attn". It may also be a function of a layer's name and the layer.
         progress: whether to show a bar on stderr.
     """
-    if not isinstance(model, nn.Module) or "" in (layers := linear_layers(model)):
+    if not isinstance(model, nn.Module) or "" in (
+        *(layers := linear_layers(model)),
+        *(stacks := stacked_experts(model)),
+    ):
         raise InputError(
             f"model: expected a module that holds layers, got {type(model).__name__}; "
             "MXFP4Linear.from_linear takes one layer"
         )
     require_activations(activations)
-    known = dict.fromkeys(_tied_layers(model, layers), "its weight or its bias is tied")
+    names = [*layers, *stacks]
+    known = {name: "the model keeps it in float32" for name in names if _is_kept_wide(model, name)}
+    known |= dict.fromkeys(_tied_layers(model, names), "its weight or its bias is tied")
     known |= dict.fromkeys(_output_layers(model, layers), "it is the output layer")
-    known |= dict.fromkeys(_skipped(model, layers, skip), "`skip` names it")
+    known |= dict.fromkeys(_skipped(model, names, skip), "`skip` names it")
     hub = sys.modules.get("transformers.modeling_utils")
     if hub and has_transformers_5():
         from mxfp4_mm.models.quantizer import make_savable
@@ -174,22 +202,22 @@ def convert(
 
     done, console = Conversion(), Console(stderr=True)
     for name in track(
-        layers, "Converting", auto_refresh=False, console=console, disable=not progress
+        names, "Converting", auto_refresh=False, console=console, disable=not progress
     ):
-        reason = known.get(name) or unsafe_reason(model, name) or _unwise_reason(model, name)
+        if name in stacks:
+            reason = known.get(name) or _stack_reason(model, name)
+        else:
+            reason = known.get(name) or unsafe_reason(model, name) or _unwise_reason(model, name)
         if not reason:
-            size = float_matrix(model.get_submodule(name)).nbytes
+            quantized = quantized_experts if name in stacks else quantized_linear
             try:
-                weight = MXFP4Weight.from_float(float_matrix(model.get_submodule(name)))
+                new = quantized(model.get_submodule(name), activations)
             except InputError:
                 reason = "its weight holds NaN or infinity"
         if reason:
             done.left[name] = reason
             continue
-        replace_layer(model, name, weight, activations)
+        done.bytes_saved += _size(model.get_submodule(name)) - _size(new)
+        replace_layer(model, name, new)
         done.converted.append(name)
-        done.bytes_saved += size - weight.nbytes
-    for name, module in model.named_modules():
-        if has_stacked_experts(name, module):
-            done.left[name] = "stacked experts are not converted"
     return done

@@ -9,24 +9,26 @@ from typing import Any
 import torch
 
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
+from mxfp4_mm.experts import MXFP4Experts
 from mxfp4_mm.format import NAN_SCALE
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.models.conversion import (
     float_matrix,
-    has_stacked_experts,
     has_transformers_5,
+    quantized_linear,
     replace_layer,
+    stacked_experts,
 )
 from mxfp4_mm.models.schemes import exact_float_layers, read_scheme
 from mxfp4_mm.runtime.linear import require_activations
-from mxfp4_mm.weight import MXFP4Weight
+from mxfp4_mm.weight import check_weight
 
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
 _QUANTIZATION_KEY = re.compile(
-    r"weight_(packed|scale|global|zero|g_idx)|_quantizer|rotation|transform"
+    r"weight_(packed|scale|global|zero|g_idx)|_proj_(blocks|scales?)$|_quantizer|rotation|transform"
 )
 
 
@@ -41,14 +43,15 @@ def _require_whole(model: Any, info: dict[str, Any], source: str) -> None:
         key for key in info["unexpected_keys"] if _QUANTIZATION_KEY.search(key.split(".")[-1])
     ]
     wrong = [each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]]
-    stacks = [name for name, module in model.named_modules() if has_stacked_experts(name, module)]
-    if stacks and any("expert" in key for key in (*unused, *wrong, *info["missing_keys"])):
+    shapes = vars(model.hf_quantizer).pop("shapes")
+    wrong += [key for key, t in model.state_dict().items() if t.shape != shapes.get(key, t.shape)]
+    if stacked_experts(model) and (packed := [key for key in unused if "expert" in key]):
         raise UnsupportedError(
-            f"cannot run {source}: its stacked experts are quantized or incomplete"
+            f"cannot run {source}: its experts have an unknown layout, with {_some(packed)}"
         )
     for names, fault in (
         (info["missing_keys"], "is incomplete: it lacks {}"),
-        (wrong, "is damaged: {} has a shape that its config does not allow"),
+        ({*wrong}, "is damaged: {} has a shape that its config does not allow"),
         (unused, "holds {}, which its config does not account for"),
     ):
         if names:
@@ -56,12 +59,12 @@ def _require_whole(model: Any, info: dict[str, Any], source: str) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, MXFP4Linear):
             try:
-                shape = layer.mxfp4_weight.shape
+                check_weight(layer.weight, layer.weight_scale, layer.in_features)
             except InputError as error:
                 raise InputError(f"the checkpoint {source} is damaged: {name}, {error}") from error
-            if shape != (layer.out_features, layer.in_features):
-                raise InputError(f"the checkpoint {source} is damaged: {name} has shape {[*shape]}")
-            if not layer.weight_scale.is_meta and (layer.weight_scale == NAN_SCALE).any():
+        if isinstance(layer, MXFP4Linear | MXFP4Experts):
+            scales = (tensor for own, tensor in layer.named_parameters() if "_scale" in own)
+            if any(not each.is_meta and (each == NAN_SCALE).any() for each in scales):
                 raise InputError(f"the checkpoint {source} is damaged: {name} has NaN scales")
 
 
@@ -70,14 +73,14 @@ def _pack_exact_floats(model: Any, modes: dict[str, str | None], source: str) ->
     modules = dict(model.named_modules())
     for name, activations in modes.items():
         if activations and name in modules:
-            values = float_matrix(modules.pop(name))
+            values = float_matrix(layer := modules.pop(name))
             if values.is_meta:
                 raise UnsupportedError(
                     f"cannot offload {name} of {source}, which is saved as floats"
                 )
-            weight = MXFP4Weight.from_float(values)
-            if torch.equal(weight.dequantize(), values.float()):
-                replace_layer(model, name, weight, activations)
+            new = quantized_linear(layer, activations)
+            if torch.equal(new.mxfp4_weight.dequantize(), values.float()):
+                replace_layer(model, name, new)
 
 
 def _read_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -104,7 +107,7 @@ def _read_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
 def load_pretrained(
     name_or_folder: str | os.PathLike[str], *, activations: str | None = None, **kwargs: Any
 ) -> Any:
-    """Load what Quark, compressed-tensors or a converted model's `save_pretrained` wrote.
+    """Load gpt-oss, or what Quark, compressed-tensors or our own `save_pretrained` wrote.
 
     Args:
         activations: "bf16", "fp8" or "mxfp4". None takes the checkpoint's own format.

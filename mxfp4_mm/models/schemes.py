@@ -1,6 +1,6 @@
 """What a checkpoint's `quantization_config` says: which layers are MXFP4, and with what inputs.
 
-It reads Quark's format and compressed-tensors', and writes Quark's.
+It reads Quark's format, compressed-tensors' and gpt-oss's, and writes the first and the last.
 """
 
 import re
@@ -42,6 +42,10 @@ _QUARK_FP8 = _QUARK_MXFP4 | {
     "scale_calculation_mode": None,
     "observer_cls": "PerChannelMinMaxObserver",
 }
+
+
+class OneExpert(nn.Linear):
+    """Stands for a stack's matrix, which configs speak of as a linear layer."""
 
 
 def _refuse(what: str) -> UnsupportedError:
@@ -166,9 +170,18 @@ def _tensors_scheme(config: Config, activations: str | None) -> Scheme:
     return scheme
 
 
+def _gpt_oss_scheme(config: Config, activations: str | None) -> Scheme:
+    """Only stacked experts can be quantized in this format, and their tensors say which are."""
+    return lambda name, layer: (activations or "bf16") if isinstance(layer, OneExpert) else None
+
+
 def read_scheme(config: Config, activations: str | None) -> Scheme:
     """`activations`, if given, takes the place of the checkpoint's own."""
-    readers = {"quark": _quark_scheme, "compressed-tensors": _tensors_scheme}
+    readers = {
+        "quark": _quark_scheme,
+        "compressed-tensors": _tensors_scheme,
+        "mxfp4": _gpt_oss_scheme,
+    }
     if (method := config.get("quant_method")) not in readers:
         raise _refuse(f"the quant_method {method!r}, and not {' or '.join(readers)}")
     return readers[method](config, activations)
@@ -180,6 +193,10 @@ def exact_float_layers(config: Config, activations: str | None) -> dict[str, str
     return {
         name: _quark_activations(named[name], activations) for name in named if name in excluded
     }
+
+
+def gpt_oss_config(excluded: list[str]) -> dict:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
 
 
 def quark_config(modes: Mapping[str, str], as_floats: list[str], excluded: list[str]) -> dict:

@@ -6,18 +6,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mxfp4_mm import InputError, MXFP4Linear, UnsupportedError, convert, load_pretrained
+from mxfp4_mm import InputError, UnsupportedError, convert, load_pretrained
 from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
 
 NAME = "model.layers.0.mlp.up_proj"
 
 
 def modes(model):
-    return {n: m.activations for n, m in model.named_modules() if isinstance(m, MXFP4Linear)}
+    return {n: m.activations for n, m in model.named_modules() if hasattr(m, "activations")}
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "qwen3", "gpt2", "opt", "falcon", "mixtral", "bert", "t5"]
+    "kind",
+    ["llama", "qwen3", "gpt2", "opt", "falcon", "mixtral", "qwen3_moe", "gpt_oss", "bert", "t5"],
 )
 def test_a_converted_model_saves_and_loads_twice(tmp_path, kind):
     model = tiny(kind, torch.bfloat16)

@@ -14,11 +14,15 @@ from tests.models.tiny import MODELS, TOKENS, assert_near, logits, tiny
 
 def round_in_place(model, names):
     for layer in map(model.get_submodule, names):
-        w = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.data.T
-        w[:] = exact_activations(pad(w.bfloat16(), (0, -w.shape[1] % 32)))[:, : w.shape[1]]
+        is_plain = isinstance(layer, nn.Linear) or not getattr(layer, "is_transposed", True)
+        for own, tensor in layer.named_parameters():
+            matrices = () if own.endswith("bias") else tensor.data.view(-1, *tensor.shape[-2:])
+            for w in (matrix if is_plain else matrix.T for matrix in matrices):
+                w[:] = exact_activations(pad(w.bfloat16(), (0, -w.shape[1] % 32)))[:, : w.shape[1]]
 
 
-CONVERTED = {"llama": 14, "gpt2": 8, "falcon": 8, "mixtral": 8, "bert": 13, "t5": 14, "opt": 12}
+CONVERTED = {"llama": 14, "gpt2": 8, "falcon": 8, "mixtral": 10, "bert": 13, "t5": 14, "opt": 12}
+CONVERTED |= {"qwen3_moe": 10, "gpt_oss": 10}
 
 
 @pytest.mark.parametrize("kind", MODELS)

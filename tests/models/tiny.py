@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers", reason="needs the models extr
 
 SIZES = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 0}
+MIXTURE = DECODER | {"num_experts_per_tok": 2}
 SEQ2SEQ = {"vocab_size": 128, "d_model": 64, "decoder_start_token_id": 0}
 MODELS = {
     "llama": DECODER | {"attention_bias": True},
@@ -20,17 +21,23 @@ MODELS = {
     "falcon": SIZES,
     "mamba": SIZES,
     "mixtral": DECODER | {"num_local_experts": 2},
+    "qwen3_moe": MIXTURE | {"num_experts": 12, "moe_intermediate_size": 32},
+    "gpt_oss": MIXTURE | {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.5},
     "bert": SIZES | {"intermediate_size": 96},
     "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
 TOKENS = torch.arange(3, 15).view(2, 6)
 
 
-def tiny(kind, dtype=torch.float32):
+def tiny(kind, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     head = {"bert": "SequenceClassification", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
-    return getattr(transformers, f"AutoModelFor{head}").from_config(config).to(dtype).eval()
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config, dtype=dtype)
+    for name, tensor in model.named_parameters():
+        if ".experts." in name:  # large enough to show in the logits, and to reach gpt-oss's limit
+            tensor.data.normal_(0, 0.1)
+    return model.eval()
 
 
 @torch.no_grad()

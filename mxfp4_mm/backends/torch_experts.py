@@ -1,0 +1,36 @@
+"""The steps around the experts' two products, in plain torch, on any device and with gradients.
+
+Rows move only by permutations, so neither pass adds floats in an order that could vary.
+"""
+
+import torch
+
+Tensor = torch.Tensor
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    bins = torch.where((index < 0) | (index >= experts), experts, index).flatten()
+    bins, order = bins.sort(stable=True)
+    numbers = torch.arange(experts, dtype=bins.dtype, device=bins.device)
+    ends = (bins <= numbers[:, None]).sum(1, dtype=torch.int32)
+    rows = x[:, None].expand(-1, index.shape[1], -1).flatten(0, 1).index_select(0, order)
+    return rows, ends, order.argsort().int().view(index.shape)
+
+
+def swiglu(
+    rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
+) -> Tensor:
+    wide = _widened(rows)
+    gate, up = (wide[:, ::2], wide[:, 1::2]) if interleaved else wide.chunk(2, 1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * (alpha * gate).sigmoid() * (up + shift)).to(rows.dtype)
+
+
+def sum_rows(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    chosen = _widened(rows.index_select(0, places.flatten()).unflatten(0, places.shape))
+    return (chosen * weights[..., None]).sum(1).to(rows.dtype)

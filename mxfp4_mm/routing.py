@@ -1,0 +1,159 @@
+"""The steps around the experts' two products, and the torch.library operators behind them.
+
+On a GPU each step is a Triton kernel. Its twin in plain torch serves the CPU, float64 and
+gradients. Neither reads the routing on the host.
+"""
+
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mxfp4_mm.backends import torch_experts
+from mxfp4_mm.backends.base import is_installed
+from mxfp4_mm.backends.triton.kernels import triton_serves
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.internals import current_gpu
+from mxfp4_mm.runtime.operands import kernel_ready
+from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.target import target_of
+from mxfp4_mm.transforms import is_observed, is_transformed
+
+Tensor = torch.Tensor
+
+
+@functools.cache
+def _steps_for(device: torch.device, backend: str | None) -> Any:
+    if backend == "torch" or not (triton_serves(target_of(device)) and is_installed("triton")):
+        return torch_experts
+    from mxfp4_mm.backends.triton.experts import TritonSteps
+
+    return TritonSteps(target_of(device).capabilities)
+
+
+def _run(step: str, tensors: tuple[Tensor, ...], *values: Any) -> Any:
+    device = tensors[0].device
+    if device.index != current_gpu():
+        with torch.cuda.device(device):
+            return _run(step, tensors, *values)
+    steps = _steps_for(device, current_settings().backend)
+    return getattr(steps, step)(*map(kernel_ready, tensors), *values)
+
+
+# Operators, so that the compiler calls the kernels as they are.
+@torch.library.custom_op("mxfp4_mm::sort_rows", mutates_args=())
+def _sort_rows_op(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    return _run("sort_rows", (x, index), experts)
+
+
+@torch.library.custom_op("mxfp4_mm::swiglu", mutates_args=())
+def _swiglu_op(
+    rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
+) -> Tensor:
+    return _run("swiglu", (rows,), alpha, limit, shift, interleaved)
+
+
+@torch.library.custom_op("mxfp4_mm::sum_rows", mutates_args=())
+def _sum_rows_op(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    return _run("sum_rows", (rows, places, weights))
+
+
+@_sort_rows_op.register_fake
+def _(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ends = x.new_empty(experts, dtype=torch.int32)
+    return x.new_empty((index.numel(), x.shape[1])), ends, ends.new_empty(index.shape)
+
+
+@_swiglu_op.register_fake
+def _(rows: Tensor, *gate: Any) -> Tensor:
+    return rows.new_empty((rows.shape[0], rows.shape[1] // 2))
+
+
+@_sum_rows_op.register_fake
+def _(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    return rows.new_empty((places.shape[0], rows.shape[1]))
+
+
+def _apply(step: str, operator: Any, tensors: tuple[Tensor, ...], *values: Any) -> Any:
+    first, last = tensors[0], tensors[-1]  # any between them holds integers
+    if (
+        not first.is_cuda
+        or first.dtype is torch.float64
+        or first.shape[0] == 0
+        or ((first.requires_grad or last.requires_grad) and torch.is_grad_enabled())
+        or is_transformed()
+    ):
+        return getattr(torch_experts, step)(*tensors, *values)
+    return operator(*tensors, *values) if is_observed(first) else _run(step, tensors, *values)
+
+
+def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A copy of a row of `x [T, K]` for each choice in `index [T, C]`, in the order of the experts.
+
+    Returns the rows `[T C, K]`, int32 `ends [experts]`, and each choice's row as int32 `[T, C]`.
+    The sort is stable. Choices that name no expert come after the last end.
+    """
+    return _apply("sort_rows", _sort_rows_op, (x, index), experts)
+
+
+def sum_rows(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """For each token, the sum in float32 of its rows times their `weights [T, C]`."""
+    return _apply("sum_rows", _sum_rows_op, (rows, places, weights))
+
+
+@dataclass(frozen=True)
+class Swiglu:
+    """`gate * sigmoid(alpha * gate) * (up + shift)`, from rows `[M, 2 I]` to `[M, I]`.
+
+    First `gate` is clamped to at most `limit`, and `up` to within it. They are the two halves of a
+    row, or its even and odd columns if `interleaved`. The defaults give `silu(gate) * up`, and
+    gpt-oss has `Swiglu(1.702, 7.0, 1.0, interleaved=True)`.
+    """
+
+    alpha: float = 1.0
+    limit: float | None = None
+    shift: float = 0.0
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("alpha", "shift", *["limit"] * (self.limit is not None)):
+            if not (isinstance(value := getattr(self, name), int | float) and math.isfinite(value)):
+                raise InputError(f"{name}: expected a finite number, got {value!r}")
+            object.__setattr__(self, name, float(value))
+        if self.limit is not None and self.limit <= 0:
+            raise InputError(f"limit: expected a positive number or None, got {self.limit}")
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        gate = self.alpha, self.limit, self.shift, self.interleaved
+        return _apply("swiglu", _swiglu_op, (rows,), *gate)
+
+
+def precompile_routing(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], gate: Swiglu | None
+) -> None:
+    """Compile for any number of tokens. `sizes` are the experts, and the two widths of a row."""
+    steps = _steps_for(device, current_settings().backend)
+    if steps is torch_experts or dtype is torch.float64:
+        return
+    experts, hidden, intermediate = sizes
+
+    def meta(rows: int, columns: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.empty((rows, columns), dtype=dtype, device="meta")
+
+    def compile_step(step: Any, *arguments: Any) -> None:
+        with torch.cuda.device(device):
+            step(*arguments)
+
+    jobs: list[tuple[Any, ...]] = [
+        (steps.sort_rows, meta(tokens, hidden), meta(tokens, 1, torch.int64), experts)
+        for tokens in (1, 4096)  # few pairs, and many
+    ]
+    for kind in {dtype, torch.float32}:  # routers give their weights in either
+        jobs += [(steps.sum_rows, meta(1, hidden), meta(1, 1, torch.int32), meta(1, 1, kind))]
+    if gate:
+        jobs += [(steps.swiglu, meta(1, 2 * intermediate), *vars(gate).values())]
+    with ThreadPoolExecutor() as pool:  # Triton's compiler releases the GIL
+        list(pool.map(lambda job: compile_step(*job), jobs))

@@ -1,0 +1,285 @@
+"""Stacked experts: which are converted, and checkpoints that the real libraries write and read."""
+
+import copy
+import json
+import pickle
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from mxfp4_mm import (
+    InputError,
+    MXFP4Experts,
+    Swiglu,
+    UnsupportedError,
+    convert,
+    load_pretrained,
+    quantize,
+)
+from tests.models.test_checkpoints import modes
+from tests.models.test_convert import round_in_place
+from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
+
+NAME = "model.layers.0.mlp.experts"
+KINDS = ["mixtral", "qwen3_moe", "gpt_oss"]
+
+
+def rewrite(folder, change):
+    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def test_known_gates_become_kernels_with_the_models_own_numbers():
+    for kind, gate in (("mixtral", Swiglu()), ("gpt_oss", Swiglu(1.702, 2.5, 1, True))):
+        (model := tiny(kind)).get_submodule(NAME).limit = 2.5  # which Mixtral ignores
+        convert(model)
+        assert model.get_submodule(NAME).act_fn == gate
+
+
+def test_another_gate_stays_the_models_own(tmp_path):
+    model = tiny("mixtral", hidden_act="relu")
+    rounded, report = copy.deepcopy(model), convert(model)
+    round_in_place(rounded, report.converted)
+    assert NAME in report.converted
+    model.save_pretrained(tmp_path)
+    for each in (model, pickle.loads(pickle.dumps(model)), load_pretrained(tmp_path)):
+        assert_near(logits(each), logits(rounded))
+    assert not [*model.get_submodule(NAME).act_fn.experts.parameters()]  # so the floats were freed
+
+
+def test_experts_that_do_anything_more_are_left():
+    usual = tiny("mixtral").get_submodule(NAME)
+    plain = type(usual).forward
+
+    def variant(forward=plain):
+        module = copy.deepcopy(usual)
+        module.__class__ = type("Experts", (type(usual),), {"forward": forward})
+        return module
+
+    def with_spare_expert(self, x, index, weights):
+        spare = index == 2
+        own = plain(self, x, index.clamp(max=1), weights * ~spare)
+        return own + x * (weights * spare).sum(1, keepdim=True)
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return x @ self.read.down_proj[0]
+
+    model = Block()
+    cases = {
+        "plain": (variant(), None),
+        "scaled": (variant(lambda self, x, i, w: 1.001 * plain(self, x, i, w)), "not a plain"),
+        "clamped": (variant(lambda self, x, i, w: plain(self, x.clamp(max=900), i, w)), "not a"),
+        "dense": (variant(lambda self, x: x), "not a plain"),
+        "spare": (variant(with_spare_expert), "not a plain"),
+        "normed": (variant(), "holds other tensors"),
+        "hooked": (variant(), "hooks"),
+        "broken": (variant(), "NaN"),
+        "read": (variant(), "Block reads its down_proj"),
+        "skipped": (variant(), "`skip`"),
+        "ragged": (tiny("mixtral", intermediate_size=40).get_submodule(NAME), "multiples of 32"),
+    }
+    for name, (module, _) in cases.items():
+        setattr(model, name, module)
+    model.normed.norm = nn.LayerNorm(64)
+    model.hooked.register_forward_hook(lambda *_: None)
+    model.broken.down_proj.data[1, 0, 0] = torch.inf
+    report = convert(model, skip="skipped")
+    assert report.converted == ["plain"] and isinstance(model.plain, MXFP4Experts)
+    assert all(cases[name][1] in report.left[name] for name in [*cases][1:])
+
+
+def write_as_gpt_oss(folder, **options):
+    """A folder in the published model's layout, with its `quantization_config`."""
+    model = tiny("gpt_oss", torch.bfloat16)
+    state = model.state_dict()
+    for key in [key for key in state if key.endswith("_proj")]:
+        codes, scales = quantize(state.pop(key).mT.contiguous())
+        state |= {f"{key}_blocks": codes.view(*scales.shape, 16), f"{key}_scales": scales}
+    excluded = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": [*excluded, "lm_head"]}
+    model.config.quantization_config = config
+    model.save_pretrained(folder, state_dict=state, **options)
+
+
+def dequantized(folder):
+    config = transformers.Mxfp4Config(dequantize=True)
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, output_loading_info=True
+    )
+    assert not any(info.values())
+    return model
+
+
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+def test_gpt_oss_loads_packed_and_agrees_with_transformers(tmp_path, shard):
+    write_as_gpt_oss(tmp_path, max_shard_size=shard)
+    model, theirs = load_pretrained(tmp_path), dequantized(tmp_path)
+    assert modes(model) == {NAME: "bf16", NAME.replace("0", "1"): "bf16"}
+    up, down = model.get_submodule(NAME).mxfp4_weights
+    assert torch.equal(up.dequantize().mT, theirs.get_submodule(NAME).gate_up_proj.float())
+    assert torch.equal(down.dequantize().mT, theirs.get_submodule(NAME).down_proj.float())
+    assert_near(logits(model), logits(theirs))
+    assert set(modes(load_pretrained(tmp_path, activations="fp8")).values()) == {"fp8"}
+
+
+def test_gpt_oss_is_saved_in_its_own_format_while_that_can_hold_it(tmp_path):
+    write_as_gpt_oss(tmp_path / "published")
+    convert(model := tiny("gpt_oss", torch.bfloat16), skip="self_attn")
+    for each in (model, loaded := load_pretrained(tmp_path / "published")):
+        each.save_pretrained(tmp_path / "ours")
+        files = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "published"))
+        torch.testing.assert_close(*files, rtol=0, atol=0)
+        assert_near(logits(dequantized(tmp_path / "ours")), logits(model))
+    convert(loaded)
+    loaded.save_pretrained(tmp_path / "ours")
+    assert torch.equal(logits(load_pretrained(tmp_path / "ours")), logits(loaded))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("skip", ["experts", "layers.0.mlp.experts"])
+def test_experts_that_were_left_load_as_floats(tmp_path, kind, skip):
+    convert(model := tiny(kind), skip=skip)
+    model.save_pretrained(tmp_path)
+    loaded = load_pretrained(tmp_path)
+    assert modes(loaded) == modes(model) and NAME not in modes(loaded)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("skip", ["self_attn", None])  # gpt-oss's format, and Quark's
+def test_experts_are_cast_and_offloaded_and_saved_from_there(tmp_path, skip):
+    convert(model := tiny("gpt_oss"), skip=skip)
+    model.save_pretrained(tmp_path)
+    parts = "model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"
+    device_map = dict.fromkeys(parts, "cpu") | {"model.layers.0": "disk"}
+    options = {"dtype": torch.float16, "offload_folder": tmp_path / "offload"}
+    loaded = load_pretrained(tmp_path, device_map=device_map, **options)
+    assert loaded.get_submodule(NAME).down_proj.is_meta
+    assert loaded.model.layers[1].mlp.experts.down_proj_bias.dtype is torch.float16
+    assert_near(logits(loaded), logits(model))
+    with pytest.warns(UserWarning, match="offloaded"):
+        loaded.save_pretrained(tmp_path / "again")
+    assert_near(logits(load_pretrained(tmp_path / "again")), logits(model))
+
+
+def renamed(key, new):
+    return lambda tensors: tensors.update({f"{NAME}.{new}": tensors.pop(f"{NAME}.{key}")})
+
+
+def changed(key, change):
+    return lambda tensors: tensors.update({f"{NAME}.{key}": change(tensors[f"{NAME}.{key}"])})
+
+
+def without(key):
+    return lambda tensors: tensors.pop(f"{NAME}.{key}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "spoil", "message"),
+    [
+        ("gpt_oss", without("down_proj_scales"), f"lacks {NAME}.down_proj_scales"),
+        ("gpt_oss", without("gate_up_proj_blocks"), f"lacks {NAME}.gate_up_proj_blocks"),
+        ("gpt_oss", without("down_proj_bias"), f"lacks {NAME}.down_proj_bias"),
+        ("gpt_oss", changed("down_proj_blocks", lambda t: t[:-1]), f"{NAME}.down_proj_blocks sh"),
+        ("gpt_oss", changed("down_proj_scales", lambda t: t.float()), "scales should be bytes"),
+        ("gpt_oss", changed("down_proj_scales", lambda t: t.fill_(255)), f"{NAME} has NaN scales"),
+        ("mixtral", without("1.up_proj.weight_scale"), f"lacks {NAME}.1.up_proj.weight_scale"),
+        ("mixtral", renamed("0.up_proj.weight", "2.up_proj.weight"), f"lacks {NAME}.0.up_proj"),
+        ("mixtral", changed("1.gate_proj.weight", lambda t: t[1:]), "1.gate_proj.weight should"),
+    ],
+)
+def test_damaged_experts_are_named(tmp_path, kind, spoil, message):
+    convert(model := tiny(kind), skip="self_attn", progress=False)
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, spoil)
+    with pytest.raises(InputError, match=message):
+        load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("excluded", "error", "message"),
+    [("*.down_proj", UnsupportedError, "not all quantized alike"), ("*", InputError, "excludes")],
+)
+def test_a_config_that_disagrees_with_the_experts_is_refused(tmp_path, excluded, error, message):
+    convert(model := tiny("mixtral"), skip="self_attn")
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["exclude"].append(excluded)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(error, match=message):
+        load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_experts_that_compressed_tensors_packs(tmp_path, kind):
+    """transformers writes each expert's floats under their published names. The library packs
+    those, and what it unpacks again is the reference."""
+    pytest.importorskip("compressed_tensors", reason="needs the dev extra")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme, layout = preset_name_to_scheme("MXFP4A16", ["Linear"]), "mxfp4-pack-quantized"
+    compressor, packed = BaseCompressor.get_value_from_registry(layout), {}
+
+    def round_experts(tensors):
+        for key in [key for key in tensors if re.search(r"experts\.\d", key)]:
+            blocks = tensors[key].unflatten(1, (-1, 32))
+            scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
+            state = {"weight": tensors[key], "weight_scale": scales}
+            packed[key] = compressor.compress(state, scheme)
+            tensors[key] = compressor.decompress(packed[key], scheme)["weight"]
+
+    def pack_experts(tensors):
+        for key, state in packed.items():
+            del tensors[key]
+            tensors |= {key.removesuffix("weight") + own: tensor for own, tensor in state.items()}
+
+    tiny(kind, torch.bfloat16).save_pretrained(tmp_path)
+    rewrite(tmp_path, round_experts)
+    expected = logits(theirs := transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    rewrite(tmp_path, pack_experts)
+    options = {"format": layout, "quantization_status": "compressed"}
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*self_attn"], **options
+    )
+    theirs.config.quantization_config = config.model_dump(mode="json")
+    theirs.config.save_pretrained(tmp_path)
+    model = load_pretrained(tmp_path)
+    assert modes(model) == {NAME: "bf16", NAME.replace("0", "1"): "bf16"}
+    up, _ = model.get_submodule(NAME).mxfp4_weights
+    assert torch.equal(up.dequantize(), theirs.get_submodule(NAME).gate_up_proj.float())
+    assert_near(logits(model), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_that_quark_writes(tmp_path, kind):
+    quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
+    quark.utils.llm.preprocess_for_quantization(model := tiny(kind, torch.bfloat16))
+    quantizer = quark.ModelQuantizer(quark.LLMTemplate.get(kind).get_config("mxfp4_weight_only"))
+    model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(TOKENS)))
+    expected = logits(model)
+    with torch.no_grad():
+        quark.export_safetensors(model, str(tmp_path))
+    model = load_pretrained(tmp_path)
+    assert len(modes(model)) == 10
+    assert_near(logits(model), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("skip", [None, "layers.1.mlp"])
+def test_quark_reads_the_experts_that_we_write(tmp_path, kind, skip):
+    quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
+    convert(model := tiny(kind, torch.bfloat16), skip=skip)
+    model.save_pretrained(tmp_path)
+    empty = tiny(kind, torch.bfloat16)
+    for tensor in empty.parameters():
+        tensor.data.zero_()
+    assert_near(logits(quark.import_model_from_safetensors(empty, str(tmp_path))), logits(model))
