@@ -1,6 +1,7 @@
 """Convert a language model to MXFP4, and see what each format of activations costs.
 
 Run it with `pip install ".[models]"`, then `python examples/swap_linear_layers.py [MODEL]`.
+MODEL may also be a checkpoint that is in MXFP4 already, such as a calibrated one.
 """
 
 import sys
@@ -8,9 +9,9 @@ from pydoc_data.topics import topics  # Python's own manual: English that every 
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from mxfp4_mm import MXFP4Linear, convert
+from mxfp4_mm import MXFP4Experts, MXFP4Linear, convert, load_pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,15 +31,19 @@ def report(label: str, model: nn.Module, tokens: torch.Tensor) -> None:
 
 def main(name: str = MODEL) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model: nn.Module = AutoModelForCausalLM.from_pretrained(name).to(device, torch.bfloat16).eval()
     text = " ".join((topics["objects"] + topics["exceptions"]).split())
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :1024]
     print(f"{name} on {device}, over {tokens.numel()} tokens")
-    report("bf16", model, tokens.to(device))
-    print(f"Swapped {swap_linear_layers(model)} layers.")
+    model: nn.Module
+    if hasattr(AutoConfig.from_pretrained(name), "quantization_config"):
+        model = load_pretrained(name, dtype=torch.bfloat16, device_map=device)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name).to(device, torch.bfloat16).eval()
+        report("bf16", model, tokens.to(device))
+        print(f"Swapped {swap_linear_layers(model)} layers.")
     for activations in ("bf16", "fp8", "mxfp4"):
         for layer in model.modules():
-            if isinstance(layer, MXFP4Linear):
+            if isinstance(layer, MXFP4Linear | MXFP4Experts):
                 layer.activations = activations
         report(f"MXFP4 with {activations} activations", model, tokens.to(device))
 

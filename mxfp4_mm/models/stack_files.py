@@ -37,9 +37,9 @@ _FIELDS = {"": "weight", "_scales": "weight_scale", "_bias": "bias"}  # a stack'
 _EXPERT_KEY = re.compile(r"(.+?)\.(\d+\.\w+\.\w+|(?:gate_up|up|down)_proj\w*)$")
 
 
-def _owner(model: nn.Module, key: str) -> tuple[Any, str, str]:
+def _owner(model: nn.Module, key: str) -> tuple[Any, str]:
     name, _, own = key.rpartition(".")
-    return model.get_submodule(name), name, own
+    return model.get_submodule(name), own
 
 
 def _is_transposed(module: nn.Module, own: str) -> bool:
@@ -58,7 +58,7 @@ class Join(ConversionOps):
 
     def convert(self, tensors: Any, source_patterns: list[str], **context: Any) -> Any:
         key = context["full_layer_name"]
-        module, _, own = _owner(context["model"], key)
+        module, own = _owner(context["model"], key)
         parts = [tensors.pop(pattern) for pattern in source_patterns]
         if key.endswith("_proj") and parts[0][0].ndim == 4:
             return {key: parts[0][0].flatten(2)}
@@ -69,21 +69,21 @@ class Join(ConversionOps):
 
 
 class Part(ConversionOps):
-    """From one of a stack's parameters to Quark's tensors, or to gpt-oss's. They are views."""
+    """From a stack's parameter to Quark's tensors, or to gpt-oss's. Codes are not copied."""
 
-    def __init__(self, as_blocks: bool) -> None:
-        self.as_blocks = as_blocks
+    def __init__(self, key: str, as_blocks: bool) -> None:
+        self.key, self.as_blocks = key, as_blocks
 
     def convert(self, tensors: Any, **context: Any) -> dict[str, Tensor]:
-        ((stack,),), key = tensors.values(), context["full_layer_name"]
-        module, name, own = _owner(context["model"], key)
+        ((stack,),), (module, own) = tensors.values(), _owner(context["model"], self.key)
+        name = context["full_layer_name"].rpartition(".")[0]  # which may have been renamed
         if self.as_blocks:
-            return {f"{key}_blocks": stack.unflatten(2, (-1, BLOCK // 2))}
+            return {f"{name}.{own}_blocks": stack.unflatten(2, (-1, BLOCK // 2))}
         projection, ending, suffix = own.partition("_proj")
         is_whole = projection == "gate_up" and _is_interleaved(module)
         parts = ("gate_up_proj",) if is_whole else _PARTS[projection + ending][0]
         return {
-            f"{name}.{expert}.{part}.{_FIELDS[suffix]}": rows
+            f"{name}.{expert}.{part}.{_FIELDS[suffix]}": rows.contiguous()
             for expert, matrix in enumerate(stack.mT if _is_transposed(module, own) else stack)
             for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True)
         }
@@ -111,7 +111,7 @@ def saving_conversions(model: Any, names: Iterable[str], as_blocks: bool) -> lis
         own = []
     keys = [key for name in names for key, _ in model.get_submodule(name).named_parameters(name)]
     keys = [key for key in keys if key.endswith("_proj") or not as_blocks]
-    return [*own, *(Saving(f"{re.escape(key)}$", key, [Part(as_blocks)]) for key in keys)]
+    return [*own, *(Saving(f"^{re.escape(key)}$", key, [Part(key, as_blocks)]) for key in keys)]
 
 
 def _require(stored: Mapping[str, Stored], name: str, key: str, like: Tensor) -> None:

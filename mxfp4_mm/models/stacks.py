@@ -75,13 +75,14 @@ def _agree(result: Any, expected: Tensor) -> bool:
 
 
 def _noise(*shape: int) -> Tensor:
+    """In eighths, so that the first product is exact in whatever order it is summed."""
     generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return torch.randint(-16, 17, shape, generator=generator, device="cpu").float() / 8
 
 
 def _probe(rows: int, columns: int) -> Tensor:
     """Rows of every size, from those that no clamp touches to those that every clamp does."""
-    return _noise(rows, columns) * 10.0 ** (torch.arange(rows, device="cpu")[:, None] % 6 - 1)
+    return _noise(rows, columns) * (8 ** (torch.arange(rows, device="cpu")[:, None] % 6)) / 8
 
 
 def _swiglus(module: nn.Module) -> Iterator[Swiglu]:

@@ -10,6 +10,7 @@ from mxfp4_mm import InputError, UnsupportedError, convert, load_pretrained
 from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
 
 NAME = "model.layers.0.mlp.up_proj"
+MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss"]
 
 
 def modes(model):
@@ -17,11 +18,11 @@ def modes(model):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["llama", "qwen3", "gpt2", "opt", "falcon", "mixtral", "qwen3_moe", "gpt_oss", "bert", "t5"],
+    "kind", ["llama", "qwen3", "gpt2", "opt", "falcon", "bert", "t5", *MIXTURES, "nemotron_h"]
 )
 def test_a_converted_model_saves_and_loads_twice(tmp_path, kind):
-    model = tiny(kind, torch.bfloat16)
+    # transformers loads a buffer of Nemotron's in float32, whatever type it was saved in.
+    model = tiny(kind, torch.float32 if kind == "nemotron_h" else torch.bfloat16)
     first = convert(model, activations="fp8").converted[0]
     model.get_submodule(first).activations = "mxfp4"
     loaded = model

@@ -22,7 +22,7 @@ def round_in_place(model, names):
 
 
 CONVERTED = {"llama": 14, "gpt2": 8, "falcon": 8, "mixtral": 10, "bert": 13, "t5": 14, "opt": 12}
-CONVERTED |= {"qwen3_moe": 10, "gpt_oss": 10}
+CONVERTED |= {"qwen3_moe": 10, "gpt_oss": 10, "nemotron_h": 7}
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -97,8 +97,9 @@ def test_each_old_weight_is_freed_before_the_next_is_converted(monkeypatch):
     assert alive == [4, 3, 2, 1]
 
 
-def test_it_compiles_with_no_graph_break():
-    convert(model := tiny("llama", torch.bfloat16))
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_it_compiles_with_no_graph_break(kind):
+    convert(model := tiny(kind, torch.bfloat16))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(logits(compiled), logits(model))
 

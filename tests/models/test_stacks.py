@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import re
+import weakref
 
 import pytest
 import torch
@@ -19,12 +20,13 @@ from mxfp4_mm import (
     load_pretrained,
     quantize,
 )
-from tests.models.test_checkpoints import modes
+from tests.models.test_checkpoints import MIXTURES, modes
 from tests.models.test_convert import round_in_place
 from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
 
 NAME = "model.layers.0.mlp.experts"
-KINDS = ["mixtral", "qwen3_moe", "gpt_oss"]
+_OTHERS = "model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"
+FIRST_ON_DISK = dict.fromkeys(_OTHERS, "cpu") | {"model.layers.0": "disk"}
 
 
 def rewrite(folder, change):
@@ -43,13 +45,13 @@ def test_known_gates_become_kernels_with_the_models_own_numbers():
 
 def test_another_gate_stays_the_models_own(tmp_path):
     model = tiny("mixtral", hidden_act="relu")
+    floats = weakref.ref(model.get_submodule(NAME).down_proj)
     rounded, report = copy.deepcopy(model), convert(model)
     round_in_place(rounded, report.converted)
-    assert NAME in report.converted
+    assert NAME in report.converted and floats() is None
     model.save_pretrained(tmp_path)
     for each in (model, pickle.loads(pickle.dumps(model)), load_pretrained(tmp_path)):
         assert_near(logits(each), logits(rounded))
-    assert not [*model.get_submodule(NAME).act_fn.experts.parameters()]  # so the floats were freed
 
 
 def test_experts_that_do_anything_more_are_left():
@@ -155,16 +157,38 @@ def test_experts_that_were_left_load_as_floats(tmp_path, kind, skip):
 def test_experts_are_cast_and_offloaded_and_saved_from_there(tmp_path, skip):
     convert(model := tiny("gpt_oss"), skip=skip)
     model.save_pretrained(tmp_path)
-    parts = "model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"
-    device_map = dict.fromkeys(parts, "cpu") | {"model.layers.0": "disk"}
     options = {"dtype": torch.float16, "offload_folder": tmp_path / "offload"}
-    loaded = load_pretrained(tmp_path, device_map=device_map, **options)
+    loaded = load_pretrained(tmp_path, device_map=FIRST_ON_DISK, **options)
     assert loaded.get_submodule(NAME).down_proj.is_meta
     assert loaded.model.layers[1].mlp.experts.down_proj_bias.dtype is torch.float16
     assert_near(logits(loaded), logits(model))
     with pytest.warns(UserWarning, match="offloaded"):
         loaded.save_pretrained(tmp_path / "again")
     assert_near(logits(load_pretrained(tmp_path / "again")), logits(model))
+
+
+def test_offloaded_floats_are_left_and_saved_beside_packed_experts(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=FIRST_ON_DISK, offload_folder=tmp_path / "offload"
+    )
+    assert convert(model).left[NAME] == "its weight is offloaded"
+    with pytest.warns(UserWarning, match="offloaded"):
+        model.save_pretrained(tmp_path / "again")
+    assert_near(logits(load_pretrained(tmp_path / "again")), logits(model))
+
+
+def test_gpt_oss_with_gate_and_up_apart_as_llm_compressor_writes_them(tmp_path):
+    def part(tensors):
+        for key in [key for key in tensors if "gate_up_proj" in key]:
+            rows = tensors.pop(key)
+            for own, half in (("gate_proj", rows[::2]), ("up_proj", rows[1::2])):
+                tensors[key.replace("gate_up_proj", own)] = half.contiguous()
+
+    convert(model := tiny("gpt_oss"))
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, part)
+    assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
 
 
 def renamed(key, new):
@@ -258,7 +282,7 @@ def test_experts_that_compressed_tensors_packs(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MIXTURES)
 def test_experts_that_quark_writes(tmp_path, kind):
     quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
     quark.utils.llm.preprocess_for_quantization(model := tiny(kind, torch.bfloat16))
@@ -273,7 +297,7 @@ def test_experts_that_quark_writes(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MIXTURES)
 @pytest.mark.parametrize("skip", [None, "layers.1.mlp"])
 def test_quark_reads_the_experts_that_we_write(tmp_path, kind, skip):
     quark = pytest.importorskip("quark.torch", reason="needs amd-quark")

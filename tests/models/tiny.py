@@ -8,6 +8,7 @@ transformers = pytest.importorskip("transformers", reason="needs the models extr
 SIZES = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 0}
 MIXTURE = DECODER | {"num_experts_per_tok": 2}
+UNGATED = MIXTURE | {"n_routed_experts": 3, "moe_intermediate_size": 32, "head_dim": 32}
 SEQ2SEQ = {"vocab_size": 128, "d_model": 64, "decoder_start_token_id": 0}
 MODELS = {
     "llama": DECODER | {"attention_bias": True},
@@ -23,6 +24,7 @@ MODELS = {
     "mixtral": DECODER | {"num_local_experts": 2},
     "qwen3_moe": MIXTURE | {"num_experts": 12, "moe_intermediate_size": 32},
     "gpt_oss": MIXTURE | {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.5},
+    "nemotron_h": UNGATED | {"layers_block_type": ["moe", "attention"], "use_cache": False},
     "bert": SIZES | {"intermediate_size": 96},
     "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
