@@ -293,6 +293,8 @@ def test_experts_that_quark_writes(tmp_path, kind):
         quark.export_safetensors(model, str(tmp_path))
     model = load_pretrained(tmp_path)
     assert len(modes(model)) == 10
+    theirs = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["exclude"]
+    assert {*theirs} <= {*model.config.quantization_config["exclude"]}  # the routers, for one
     assert_near(logits(model), expected)
 
 

@@ -7,8 +7,9 @@ transformers = pytest.importorskip("transformers", reason="needs the models extr
 
 SIZES = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 0}
-MIXTURE = DECODER | {"num_experts_per_tok": 2}
-UNGATED = MIXTURE | {"n_routed_experts": 3, "moe_intermediate_size": 32, "head_dim": 32}
+# Each token takes every expert, since rounding could tip a router that has to choose.
+MIXTURE = DECODER | {"num_experts_per_tok": 12, "moe_intermediate_size": 32, "head_dim": 32}
+UNGATED = MIXTURE | {"n_routed_experts": 12, "use_cache": False}
 SEQ2SEQ = {"vocab_size": 128, "d_model": 64, "decoder_start_token_id": 0}
 MODELS = {
     "llama": DECODER | {"attention_bias": True},
@@ -22,9 +23,9 @@ MODELS = {
     "falcon": SIZES,
     "mamba": SIZES,
     "mixtral": DECODER | {"num_local_experts": 2},
-    "qwen3_moe": MIXTURE | {"num_experts": 12, "moe_intermediate_size": 32},
-    "gpt_oss": MIXTURE | {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.5},
-    "nemotron_h": UNGATED | {"layers_block_type": ["moe", "attention"], "use_cache": False},
+    "qwen3_moe": MIXTURE | {"num_experts": 12},
+    "gpt_oss": MIXTURE | {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 1.5},
+    "nemotron_h": UNGATED | {"layers_block_type": ["moe", "attention"]},
     "bert": SIZES | {"intermediate_size": 96},
     "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
@@ -37,7 +38,8 @@ def tiny(kind, dtype=torch.float32, **changes):
     config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config, dtype=dtype)
     for name, tensor in model.named_parameters():
-        if ".experts." in name:  # large enough to show in the logits, and to reach gpt-oss's limit
+        # Biases would be zeros, and experts too small to show in the logits or to reach a limit.
+        if ".experts." in name or (name.endswith(".bias") and "router" not in name):
             tensor.data.normal_(0, 0.1)
     return model.eval()
 
