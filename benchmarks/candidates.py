@@ -7,7 +7,7 @@ from mxfp4_mm.backends.hopper.config import (
     TiledConfig,
 )
 from mxfp4_mm.backends.hopper.product import Product
-from mxfp4_mm.shapes import TASK_SHAPES
+from mxfp4_mm.shapes import BENCHMARK_SHAPES, TASK_SHAPES
 
 # tile_m, tile_n, warps, split
 _DIRECT_STANDARD = (
@@ -20,7 +20,6 @@ _DIRECT_STANDARD = (
     (16, 16, 16, 1),
     (16, 32, 8, 1),
     (16, 32, 16, 1),
-    (16, 112, 8, 1),
 )
 # The tuner stores these where release 0.1.0 reads them, and it refuses a tile_n above 64.
 _DIRECT_TASK = (
@@ -33,6 +32,7 @@ _DIRECT_TASK = (
     (16, 32, 16, 1),
     (16, 32, 24, 1),
     (16, 32, 28, 2),
+    (16, 48, 8, 1),
 )
 # tile_m, tile_n, split, teams, round_warps, step. The selection sets the number of stages.
 _PIPELINED = (
@@ -76,6 +76,7 @@ def _tall_tiles(bits: int) -> list[TiledConfig]:
 _SIXTEEN_BITS = [
     *(config for tile_m in (16, 32, 48, 64) for config in _short_tiles(tile_m)),
     TiledConfig(16, 64, teams=4, split=2, step=512),
+    TiledConfig(16, 128, step=256),
     *_tall_tiles(16),
     TiledConfig(96, 256, slabs=2),
 ]
@@ -89,6 +90,20 @@ _STANDARD: list[HopperConfig] = [
     *_SIXTEEN_BITS,
 ]
 
+# A stack has enough tiles without sharing K, and no registers left for the tallest ones.
+_GROUPED: list[HopperConfig] = [
+    *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
+    *(TiledConfig(m, n, step=256) for m in (8, 16, 24, 32, 48) for n in (128, 192)),
+    *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
+    TiledConfig(128, 128),
+    *(TiledConfig(m, 128, multicast=both) for m in (160, 192, 256) for both in (1, 2)),
+]
+_GROUPED_FP8 = [
+    *(TiledConfig(m, 128, 8, step=256) for m in (32, 48, 64, 80, 96, 128)),
+    *(TiledConfig(m, 128, 8) for m in (144, 160, 192)),
+    TiledConfig(192, 128, 8, multicast=2),
+]
+
 CANDIDATES: dict[str, list[HopperConfig]] = {
     "task": [
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
@@ -100,6 +115,9 @@ CANDIDATES: dict[str, list[HopperConfig]] = {
     "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],
     # A trained model's activations rarely fit int8, and would only pay for the attempt.
     "mxfp4": [*_STANDARD, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
+    "grouped bf16": _GROUPED,
+    "grouped fp8": [*_GROUPED, *_GROUPED_FP8],
+    "grouped mxfp4": _GROUPED,
 }
 
 _LARGE = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
@@ -123,6 +141,26 @@ SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
 for _shape in TASK_SHAPES:
     SHAPES[_shape.n, _shape.k] = (*SHAPES.get((_shape.n, _shape.k), ()), _shape.m)
 
+# N, K and the number of experts: of gpt-oss-20b, Qwen3-30B-A3B, Mixtral-8x7B and DeepSeek-V2-Lite.
+_STACKS = (
+    *((5760, 2880, 32), (2880, 2880, 32), (1536, 2048, 128), (2048, 768, 128)),
+    *((28672, 4096, 8), (4096, 14336, 8), (2816, 2048, 64), (2048, 1408, 64)),
+)
+_ROWS_AN_EXPERT = (1 / 8, 1 / 2, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 
-def product_of(mode: str, n: int, k: int) -> Product:
-    return Product(n, k) if mode == "task" else Product(n, k, mode, shuffled=False)
+
+def cells_of(mode: str) -> dict[Product, tuple[int, ...]]:
+    """The products that a mode is timed on, each with its values of M."""
+    if mode == "task":
+        return {Product(n, k): ms for (n, k), ms in SHAPES.items()}
+    if (activations := mode.removeprefix("grouped ")) == mode:
+        return {Product(n, k, mode, shuffled=False): ms for (n, k), ms in SHAPES.items()}
+    return {
+        Product(n, k, activations, False, groups=e): tuple(int(e * r) for r in _ROWS_AN_EXPERT)
+        for n, k, e in _STACKS
+    }
+
+
+def is_benchmark(product: Product, m: int) -> bool:
+    """Whether the task scores this call, which it does by the cold time alone."""
+    return product.shuffled and (m, product.n, product.k) in BENCHMARK_SHAPES

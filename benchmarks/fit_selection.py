@@ -6,56 +6,60 @@ This needs no GPU.
 import argparse
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.candidates import CANDIDATES, product_of
+from benchmarks.candidates import CANDIDATES, is_benchmark
 from mxfp4_mm.backends.hopper import fitted
 from mxfp4_mm.backends.hopper.builds import builds_of
 from mxfp4_mm.backends.hopper.config import HopperConfig
+from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import bucket_of, costs_of
-from mxfp4_mm.shapes import BENCHMARK_SHAPES, Shape
+from mxfp4_mm.files import write_atomically
 
-# A variant is dropped if that slows the geometric mean and the worst shape by less than these.
-# The second is tripled if dropping it makes the mean faster.
-_MEAN_LOSS, _WORST_LOSS = 0.002, 0.05
+# A variant is dropped if that slows the geometric mean of the estimates' choices by less than the
+# first, and leaves every shape a variant within the second of its best.
+_MEAN_LOSS, _WORST_LOSS = 0.002, 0.06
+# A measured winner is listed if it beats the estimates' choice by this much.
+_WINNING_MARGIN = 0.03
 # Microseconds that are added for each launch, which stand for its cost on the host.
 _LAUNCH = 0.5
-# The task's own shapes count this many times in its mode, and so does M = 1 in every mode.
+# M = 1 counts this many times.
 _EMPHASIS = 5
 
-_HEADER = '''"""Each mode's variants, and the weights of `costs_of` that estimate their times.
+_HEADER = '''"""Each mode's variants, the weights of `costs_of` for each, and measured winners.
 
 Written by `python -m benchmarks.fit_selection` from times measured on an {gpu}.
 """
 
-from mxfp4_mm.backends.hopper.builds import builds_of
 from mxfp4_mm.backends.hopper.config import DirectConfig, HopperConfig, PipelinedConfig, TiledConfig
 
 # fmt: off
-VARIANTS: dict[str, dict[HopperConfig, tuple[float, ...]]] = {{
+MEASURED_SMS = {sms}
 '''
 
-Times = dict[HopperConfig, dict[Shape, float]]
+Cell = tuple[Product, int]  # and an M
+Times = dict[HopperConfig, dict[Cell, float]]
 
 
-def read_sweep(path: Path) -> tuple[dict, dict[str, Times]]:
-    """The run's header, and each mode's times: the means of the cold one and the graph's."""
+def read_sweep(path: Path) -> tuple[dict, dict[str, Times], Times]:
+    """The run's header, each mode's means of the cold time and the graph's, and the scored times."""
     header, *records = map(json.loads, path.read_text().splitlines())
     known = {(mode, repr(config)): config for mode in CANDIDATES for config in CANDIDATES[mode]}
     times: dict[str, Times] = {mode: defaultdict(dict) for mode in CANDIDATES}
+    scored: Times = defaultdict(dict)
     for record in records:
-        if config := known.get((record["mode"], record["config"])):
-            shape, product = (
-                Shape(*record["shape"]),
-                product_of(record["mode"], *record["shape"][1:]),
-            )
+        product = Product(*record["product"])
+        if config := known.get((product.mode, record["config"])):
             launches = len(builds_of(config, product))
             time = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
-            times[product.mode][config][shape] = time
-    return header, times
+            times[product.mode][config][product, record["m"]] = time
+            if is_benchmark(product, record["m"]):
+                scored[config][product, record["m"]] = record["cold"]
+    return header, times, scored
 
 
 def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -71,15 +75,20 @@ def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
 class ModeFit:
     """One mode's measured and estimated times, as matrices of variants by shapes."""
 
-    def __init__(self, times: Times, mode: str, sms: int) -> None:
+    def __init__(self, times: Times, scored: Times, sms: int) -> None:
         self.configs = list(times)
         self.shapes = sorted({shape for own in times.values() for shape in own})
         self.measured = np.array(
             [[own.get(s, np.inf) for s in self.shapes] for own in times.values()]
         )
         self.best = self.measured.min(axis=0)
-        matters = [s.m == 1 or (mode == "task" and s in BENCHMARK_SHAPES) for s in self.shapes]
-        self.counts = np.where(matters, _EMPHASIS, 1)
+        self.counts = np.array([_EMPHASIS if m == 1 else 1 for _, m in self.shapes])
+        # Winners are chosen by these times, and must win by these margins.
+        self.decisive, self.margins = self.measured.copy(), _WINNING_MARGIN / self.counts
+        for column, cell in enumerate(self.shapes):
+            if is_benchmark(*cell):
+                self.decisive[:, column] = [scored[c].get(cell, np.inf) for c in self.configs]
+                self.margins[column] = 0
         self.estimated = np.full_like(self.measured, np.inf)
         self.weights = [self._fit(index, sms) for index in range(len(self.configs))]
 
@@ -87,34 +96,43 @@ class ModeFit:
         """Errors are relative, and count most where the variant is close to the best."""
         timed = np.isfinite(self.measured[index])
         config, measured = self.configs[index], self.measured[index, timed]
-        costs = np.array([costs_of(config, bucket_of(m), n, k, sms) for m, n, k in self.shapes])[
-            timed
-        ]
-        closeness = np.maximum((self.best[timed] / measured) ** 6, 0.1)
+        cells = (cell for cell, is_timed in zip(self.shapes, timed, strict=True) if is_timed)
+        costs = np.array([costs_of(config, p, bucket_of(m, p.groups), sms) for p, m in cells])
+        closeness = np.maximum((self.best[timed] / measured) ** 3, 0.1)
         importance = self.counts[timed] * closeness / measured
         weights = nonnegative_fit(costs * importance[:, None], measured * importance)
         weights = np.array([float(f"{weight:.3g}") for weight in weights.round(4)])
         self.estimated[index, timed] = costs @ weights
         return weights
 
+    def _chosen(self, kept: list[int]) -> np.ndarray:
+        return np.array(kept)[self.estimated[kept].argmin(axis=0)]
+
     def losses(self, kept: list[int]) -> np.ndarray:
-        """For each shape, the logarithm of the chosen variant's time over the best one's."""
-        chosen = np.array(kept)[self.estimated[kept].argmin(axis=0)]
-        return np.log(self.measured[chosen, range(len(self.shapes))] / self.best)
+        """For each shape, the logarithm of the estimates' choice's time over the best one's."""
+        return np.log(self.measured[self._chosen(kept), range(len(self.shapes))] / self.best)
 
     def prune(self) -> list[int]:
         """The variants that are worth compiling."""
         kept = list(range(len(self.configs)))
+        limits = self.decisive.min(axis=0) * (1 + self.margins * _WORST_LOSS / _WINNING_MARGIN)
         while True:
             before, harms = self.losses(kept), {}
             for index in kept:
-                change = self.counts * (self.losses([i for i in kept if i != index]) - before)
-                worst_loss = _WORST_LOSS * (3 if change.mean() < 0 else 1)
-                if change.mean() < _MEAN_LOSS and change.max() < worst_loss:
-                    harms[index] = change.mean()
+                others = [i for i in kept if i != index]
+                harm = (self.counts * (self.losses(others) - before)).mean()
+                if harm < _MEAN_LOSS and (self.decisive[others].min(axis=0) <= limits).all():
+                    harms[index] = harm
             if not harms:
                 return kept
             kept.remove(min(harms, key=harms.__getitem__))
+
+    def winners(self, kept: list[int]) -> Iterator[tuple[Cell, HopperConfig]]:
+        for column, chosen in enumerate(self._chosen(kept)):
+            times = self.decisive[:, column]
+            best = min(kept, key=times.__getitem__)
+            if times[chosen] > times[best] * (1 + self.margins[column]):
+                yield self.shapes[column], self.configs[best]
 
 
 def _source_of(config: HopperConfig) -> str:
@@ -134,23 +152,32 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path(fitted.__file__))
     options = parser.parse_args()
 
-    header, times = read_sweep(options.sweep)
-    text = _HEADER.format(gpu=header["gpu"])
+    header, times, scored = read_sweep(options.sweep)
+    variants = ["VARIANTS: dict[str, dict[HopperConfig, tuple[float, ...]]] = {"]
+    winners = [
+        "# By M's bucket, N, K and the number of groups.",
+        "WINNERS: dict[str, dict[tuple[int, int, int, int], HopperConfig]] = {",
+    ]
     for mode in CANDIDATES:
-        fit = ModeFit(times[mode], mode, header["sms"])
+        fit = ModeFit(times[mode], scored, header["sms"])
         kept = fit.prune()
-        text += f'    "{mode}": {{\n'
+        variants.append(f'    "{mode}": {{')
+        winners.append(variants[-1])
         for index in kept:
             weights = ", ".join(f"{weight:g}" for weight in fit.weights[index])
-            text += f"        {_source_of(fit.configs[index])}:\n            ({weights}),\n"
-        text += "    },\n"
+            variants.append(f"        {_source_of(fit.configs[index])}:\n            ({weights}),")
+        for (p, m), config in fit.winners(kept):
+            winners.append(f"        {bucket_of(m, p.groups), p.n, p.k, p.groups}: {_source_of(config)},")
+        variants.append("    },")
+        winners.append("    },")
         losses = fit.losses(kept)
         print(
-            f"{mode}: {len(kept)} variants; on {len(losses)} shapes the choice is "
+            f"{mode}: {len(kept)} variants; on {len(losses)} shapes the estimates' choice is "
             f"{np.expm1(losses.mean()):.1%} slower than the best candidate in geometric mean, "
-            f"and at worst {np.expm1(losses.max()):.0%}, at {fit.shapes[losses.argmax()]}"
+            f"and at worst {np.expm1(losses.max()):.0%}"
         )
-    options.output.write_text(text + "}\n")
+    lines = [_HEADER.format(**header), *variants, "}\n", *winners, "}\n"]
+    write_atomically(options.output, "\n".join(lines).encode())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Sequence
 
 
 class Mxfp4Error(Exception):
@@ -16,6 +17,17 @@ class InputError(Mxfp4Error, ValueError):
 
 class UnsupportedError(Mxfp4Error, RuntimeError):
     """The request is valid but cannot run on this machine."""
+
+
+def require_choices(record: object, **choices: Sequence[object]) -> None:
+    """Raise unless each field of `record` that is named holds one of its choices."""
+    for name, allowed in choices.items():
+        value = getattr(record, name)
+        if type(value) is not type(allowed[0]) or value not in allowed:
+            expected = f"one of {list(allowed)}"
+            if isinstance(allowed, range) and allowed.step == 1:
+                expected = f"an integer from {allowed[0]} to {allowed[-1]}"
+            raise InputError(f"{name}: expected {expected}, got {value!r}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

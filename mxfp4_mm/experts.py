@@ -130,13 +130,15 @@ class MXFP4Experts(nn.Module):
         return torch.cat([self._mix(*piece) for piece in pieces]).to(hidden_states.dtype)
 
     def linear_problems(self, dtype: torch.dtype) -> Iterator[LinearProblem]:
-        """For `precompile`. The small kernels around these products are compiled here and now."""
         for codes, _, bias in map(self._operands, (0, 1)):
             has_bias = bias is not None
             yield linear_problem(codes, self.activations, dtype, has_bias, current_settings())
+
+    def precompile_others(self, dtype: torch.dtype) -> None:
+        """The small kernels around those products."""
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
         gate = self.act_fn if isinstance(self.act_fn, Swiglu) else None
-        precompile_routing(codes.device, dtype, sizes, gate)
+        precompile_routing(self._operands(0)[0].device, dtype, sizes, gate)
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "activations", "act_fn"

@@ -28,6 +28,15 @@ allocate_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch
     "torch._C:_dynamo.guards._empty_strided_cuda",
     lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda"),
 )
+# Bytes from the same pool for a stream's kernels, without a tensor. They may be given back as
+# soon as those are launched.
+borrow_on_gpu: Callable[[int, int], int] = _private(
+    "torch._C:_cuda_cudaCachingAllocator_raw_alloc",
+    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
+)
+give_back_on_gpu: Callable[[int], None] = _private(
+    "torch._C:_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
+)
 # Whether a dispatch mode may be watching. If so, calls go through the operator, as any call may.
 in_dispatch_mode: Callable[[], bool] = _private(
     "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
@@ -41,9 +50,33 @@ _in_functorch = _private("torch._C:_are_functorch_transforms_active", lambda: Tr
 _forward_ad = vars(torch.autograd.forward_ad)
 
 
+def in_forward_mode() -> bool:
+    """Whether forward-mode autograd may be under way."""
+    return _forward_ad.get("_current_level", 0) >= 0
+
+
 def in_function_transform() -> bool:
-    """Whether one of torch.func's transforms, or forward-mode autograd, may be under way."""
-    return _in_functorch() or _forward_ad.get("_current_level", 0) >= 0
+    """Whether that, or one of torch.func's transforms, may be under way."""
+    return _in_functorch() or in_forward_mode()
+
+
+_TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)
+
+
+def tensors_matcher(first: torch.Tensor, *others: torch.Tensor) -> Callable[..., bool]:
+    """A test that is true only of tensors like these, while torch's dispatcher is as it is now.
+
+    It compares type, dtype, device, dispatch keys, `requires_grad`, sizes and strides. Of `first`
+    it leaves out the strides and all sizes but the last. It keeps no tensor alive.
+    """
+    if _TensorGuards is None:
+        return lambda *tensors: False
+    free = [None] * first.ndim
+    sizes = [[*free[1:], first.shape[-1]], *(list(tensor.shape) for tensor in others)]
+    strides = [free, *(list(tensor.stride()) for tensor in others)]
+    return _TensorGuards(
+        first, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
 
 
 def variables_reader(names: Sequence[str]) -> Callable[[], tuple[Hashable, ...]]:
@@ -52,5 +85,5 @@ def variables_reader(names: Sequence[str]) -> Callable[[], tuple[Hashable, ...]]
     raw, encode = _private("os:environ._data", None), _private("os:environ.encodekey", None)
     if raw is None or encode is None:
         raw, encode = os.environ, str
-    keys = tuple(map(encode, names))
-    return lambda: tuple(map(raw.get, keys))
+    keys, lacks = tuple(map(encode, names)), raw.keys().isdisjoint
+    return lambda: () if lacks(keys) else tuple(map(raw.get, keys))

@@ -230,8 +230,12 @@ def precompile(
         if isinstance(each, MXFP4Weight):
             problems += [linear_problem(each.codes, activations, dtype, bias, current_settings())]
         elif isinstance(each, nn.Module):
-            layers: Any = (layer for layer in each.modules() if hasattr(layer, "linear_problems"))
-            problems += [problem for layer in layers for problem in layer.linear_problems(dtype)]
+            layers: Any = each.modules()
+            for layer in layers:
+                if hasattr(layer, "linear_problems"):
+                    problems += layer.linear_problems(dtype)
+                if hasattr(layer, "precompile_others"):
+                    layer.precompile_others(dtype)
         else:
             raise InputError(f"expected a model or an MXFP4Weight, got {type(each).__name__}")
     precompile_problems(problems)

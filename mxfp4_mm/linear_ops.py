@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import dequantize, require_tensor
 from mxfp4_mm.runtime.linear import check_linear, group_of_rows, require_activations, run_linear
 from mxfp4_mm.runtime.operands import check_out, overlaps
+from mxfp4_mm.runtime.repeats import repeat_linear
 from mxfp4_mm.transforms import batching_rule, is_observed, is_transformed
 from mxfp4_mm.weight import MXFP4Weight
 
@@ -129,10 +131,14 @@ def apply_linear(
     k: int,
     activations: str,
 ) -> Tensor:
+    if not is_dynamo_compiling():
+        result = repeat_linear(x, codes, scales, bias, ends, k, activations)
+        if result is not None:
+            return result
     if not (
         is_observed(x) or (bias is not None and bias.requires_grad and torch.is_grad_enabled())
     ):
-        return run_linear(x, codes, scales, bias, ends, k, activations)
+        return run_linear(x, codes, scales, bias, ends, k, activations, is_repeatable=True)
     check_linear(x, codes, scales, bias, ends, k)
     call = _Transformable.apply if is_transformed() else linear_op
     return call(x, codes, scales, bias, ends, require_activations(activations))

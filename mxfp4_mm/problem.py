@@ -13,8 +13,8 @@ from mxfp4_mm.tiles import Tile, TileRow
 # (a, b_shuffle, b_scale_sh) -> a new bf16 [M, N]. The inputs are contiguous and 16-byte aligned,
 # the last two are uint8, and their device is the current one.
 Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-# (x, codes, scales, bias, out) -> [M, N] in x's dtype: `out`, or a new tensor if that is None. It
-# takes any M from 1, and `ends` as well if the weight is a stack. The inputs are as for a Gemm.
+# (x [..., K], codes, scales, bias, out, ends) -> [..., N] in x's dtype: `out`, or a new tensor if
+# that is None. x has any number of rows from 1. The inputs are as for a Gemm.
 Linear = Callable[..., torch.Tensor]
 ACTIVATIONS = ("bf16", "fp8", "mxfp4")
 

@@ -18,6 +18,8 @@ import os, mxfp4_mm
 from tests.helpers import assert_right, operands
 inputs = operands(4, 32, 256)
 assert_right(mxfp4_mm.gemm(*inputs), *inputs)
+weight = mxfp4_mm.MXFP4Weight.from_float(torch.eye(256))
+assert all(torch.equal(mxfp4_mm.linear(inputs[0], weight), inputs[0]) for _ in range(2))
 os.environ["MXFP4_STRATEGY"] = "read again"
 mxfp4_mm.gemm(*inputs)
 """
@@ -55,6 +57,11 @@ def test_a_dispatch_mode_is_never_missed(names):
 def test_streams_and_new_tensors(names):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert names["current_stream_handle"](stream.device.index) == stream.cuda_stream
+    before = torch.cuda.memory_allocated()
+    address = names["borrow_on_gpu"](4096, stream.cuda_stream)
+    assert torch.cuda.memory_allocated() == before + 4096
+    names["give_back_on_gpu"](address)
+    assert torch.cuda.memory_allocated() == before
     new = names["allocate_on_gpu"]((2, 3), (3, 1), torch.bfloat16)
     assert (new.shape, new.dtype, new.is_cuda, new.is_contiguous()) == (
         (2, 3),

@@ -73,6 +73,15 @@ def exact_linear(x, w, bias, activations):
     return product if bias is None else product + bias.cpu().double()
 
 
+def exact_grouped_linear(x, w, bias, ends, activations):
+    expected, start = torch.zeros(len(x), w.shape[1]).double(), 0
+    for expert, end in enumerate(ends):
+        if min(end, len(x)) > start:
+            expected[start:end] = exact_linear(x[start:end], w[expert], bias[expert], activations)
+            start = min(end, len(x))
+    return expected
+
+
 def assert_close(result, expected):
     torch.testing.assert_close(
         result.cpu().double(), expected, rtol=0.01, atol=0.01, equal_nan=True
@@ -204,11 +213,7 @@ ENDS = {
 @pytest.mark.parametrize("ends", ENDS.values(), ids=ENDS)
 def test_each_expert_takes_its_own_rows(device, activations, ends):
     x, w, bias = case(70, 40, 96, experts=(5,))
-    expected, start = torch.zeros(70, 40).double(), 0
-    for expert, end in enumerate(ends):
-        if min(end, 70) > start:
-            expected[start:end] = exact_linear(x[start:end], w[expert], bias[expert], activations)
-            start = min(end, 70)
+    expected = exact_grouped_linear(x, w, bias, ends, activations)
     weight = MXFP4Weight.from_float(w).to(device)
     ends = torch.tensor(ends, dtype=torch.int32, device=device)
     for dtype in (torch.bfloat16, torch.float32):
@@ -279,6 +284,7 @@ def test_a_weight_takes_each_checkpoint_shape_without_a_copy():
 
 X, W, BIAS = case(4, 32, 64)
 ONE, STACK = MXFP4Weight.from_float(W), MXFP4Weight.from_float(W[None])
+MANY = MXFP4Weight(STACK.codes.expand(4097, -1, -1), STACK.scales.expand(4097, -1, -1), 64)
 END = torch.tensor([4], dtype=torch.int32)
 
 
@@ -299,6 +305,7 @@ END = torch.tensor([4], dtype=torch.int32)
         (lambda: grouped_linear(X, STACK, END.long()), "ends: expected dtype torch.int32"),
         (lambda: grouped_linear(X, STACK, END.repeat(2)), r"ends: expected shape \[1\]"),
         (lambda: grouped_linear(X[None], STACK, END), r"x: expected shape \[M, 64\]"),
+        (lambda: grouped_linear(X, MANY, END.repeat(4097)), "at most 4,096 experts, got 4,097"),
         (lambda: MXFP4Weight.from_float(W * math.inf), "expected finite weights"),
         (lambda: MXFP4Weight.from_packed(*pack_weight(W)), r"scales: expected shape \[32, 2\]"),
         (lambda: ONE.to(torch.float16), "expected a device"),

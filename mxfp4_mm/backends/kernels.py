@@ -3,8 +3,7 @@
 from typing import Any
 
 from mxfp4_mm.backends.base import Kernel, LinearKernel
-from mxfp4_mm.backends.hopper.kernels import HOPPER_KERNELS
-from mxfp4_mm.backends.hopper.linear_entry import HOPPER_LINEAR
+from mxfp4_mm.backends.hopper.kernels import HOPPER_KERNELS, HOPPER_LINEAR
 from mxfp4_mm.backends.torch_linear import TORCH_LINEAR
 from mxfp4_mm.backends.triton.kernels import TRITON_KERNEL, TRITON_LINEAR
 from mxfp4_mm.problem import LinearProblem, Problem

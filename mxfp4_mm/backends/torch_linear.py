@@ -28,10 +28,10 @@ def _linear(
     out: torch.Tensor | None,
     ends: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out = x.new_empty((len(x), codes.shape[-2])) if out is None else out
-    values, start = _rounded(x, activations), 0
+    out = x.new_empty((*x.shape[:-1], codes.shape[-2])) if out is None else out
+    values, start = _rounded(x.view(-1, x.shape[-1]), activations), 0
     if ends is None:
-        multiply_in_chunks(values, codes, scales, bias, out)
+        multiply_in_chunks(values, codes, scales, bias, out.view(len(values), -1))
         return out
     for group, end in enumerate(ends.clamp(max=len(x)).tolist()):
         if end > start:

@@ -18,6 +18,7 @@ from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE, round_up, shuffle_padded
 from mxfp4_mm.problem import ACTIVATIONS, Linear, LinearProblem, Operation, Problem, Settings
 from mxfp4_mm.runtime.dispatch import run_gemm
 from mxfp4_mm.runtime.operands import kernel_ready
+from mxfp4_mm.runtime.repeats import remember_linear
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import MAX_ELEMENTS, Shape
 from mxfp4_mm.strategies.auto import auto_choice
@@ -27,6 +28,7 @@ from mxfp4_mm.target import target_of
 from mxfp4_mm.weight import FLOAT_DTYPES, check_weight
 
 Tensor = torch.Tensor
+MAX_GROUPS = 4096  # Every block of a kernel may read all of their ends.
 _MOST_BOUND = 4096
 _BOUND: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
@@ -73,6 +75,8 @@ def linear_problem(
         raise InputError(
             f"weight: expected fewer than 2^31 elements a matrix, got {2 * n * half:,}"
         )
+    if stack and stack[0] > MAX_GROUPS:
+        raise InputError(f"weight: expected at most {MAX_GROUPS:,} experts, got {stack[0]:,}")
     has_bias = has_bias and dtype.itemsize == 2  # a wide one is added after, in its own precision
     operation = Operation(require_activations(activations), has_bias, max([1, *stack]), "standard")
     dtype = dtype if dtype is torch.float16 else torch.bfloat16
@@ -104,15 +108,15 @@ def _by_strategy(problem: LinearProblem) -> Linear:
     if direct and (names == {"fused"} or (names <= {"fused", "auto"} and is_steady)):
         return direct
 
-    def run(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Any) -> Tensor:
-        shape = Shape(len(x), n, k)
+    def run(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, out: Any, ends: None) -> Tensor:
+        shape = Shape(x.numel() // problem.k, n, k)
         name = route_for(routes, shape).strategy
         if name == "auto":
             name = auto_choice(Problem(shape, target, settings)).name
         if direct and name == "fused":
-            return direct(x, codes, scales, bias, out)
+            return direct(x, codes, scales, bias, out, ends)
         a, weight = pad(x.bfloat16(), (0, k - problem.k)), shuffle_padded(codes, scales)
-        y = run_gemm(a, *weight, settings.strategy, settings)[:, : problem.n].to(x.dtype)
+        y = run_gemm(a, *weight, settings.strategy, settings)[..., : problem.n].to(x.dtype)
         y = y.contiguous() if bias is None else y + bias
         return y if out is None else out.copy_(y)
 
@@ -128,16 +132,14 @@ def _bind(x: Tensor, codes: Tensor, bias: Tensor | None, k: int, activations: st
     if not is_wide and k == problem.k and (bias is None or bias.dtype == dtype):
         return run
 
-    def converting(
-        x: Tensor, codes: Tensor, scales: Tensor, bias: Any, out: Any, *ends: Any
-    ) -> Any:
+    def converting(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, out: Any, ends: Any) -> Any:
         x = x.to(problem.dtype)
         x = pad(x, (0, problem.k - k)) if k < problem.k else x
         if not is_wide:
-            return run(x, codes, scales, None if bias is None else bias.to(dtype), out, *ends)
-        y = run(x, codes, scales, None, None, *ends).to(dtype)
-        if bias is not None and ends:
-            bias = pad(bias, (0, 0, 0, 1))[group_of_rows(ends[0], len(x))]
+            return run(x, codes, scales, None if bias is None else bias.to(dtype), out, ends)
+        y = run(x, codes, scales, None, None, ends).to(dtype)
+        if bias is not None and ends is not None:
+            bias = pad(bias, (0, 0, 0, 1))[group_of_rows(ends, len(x))]
         y = y if bias is None else y.add_(bias)
         return y if out is None else out.copy_(y)
 
@@ -159,8 +161,12 @@ def run_linear(
     k: int,
     activations: str,
     out: Tensor | None = None,
+    is_repeatable: bool = False,
 ) -> Tensor:
-    """`out` is contiguous and aligned, and overlaps no input. Every line here costs host time."""
+    """`out` is contiguous and aligned, and overlaps no input.
+
+    `is_repeatable` lets later calls like this one take the short way of `repeats.py`.
+    """
     device, shape, weight_shape = x.device, x.shape, codes.shape
     key = (
         *(current_settings(), activations, k, x.dtype, x.layout, device),
@@ -182,22 +188,20 @@ def run_linear(
     n, size = weight_shape[-2], x.numel()
     if size == 0:
         return x.new_empty((*shape[:-1], n)) if out is None else out
-    if size + 32 * (size // k) > MAX_ELEMENTS or size // k * n > MAX_ELEMENTS:
+    most_elements = MAX_ELEMENTS // max(k + 32, n) * k
+    if size > most_elements:
         raise InputError(
             f"x: expected it and the result to have fewer than 2^31 elements, got {shape}"
         )
+    if is_repeatable:
+        remember_linear(run, most_elements, x, codes, scales, bias, ends, k, activations)
     x = kernel_ready(x)
     if not (codes.is_contiguous() and scales.is_contiguous()) or (
         (codes.data_ptr() | scales.data_ptr()) % 16
     ):
         codes, scales = kernel_ready(codes), kernel_ready(scales)
     bias = None if bias is None else kernel_ready(bias)
-    if ends is not None:
-        return run(x, codes, scales, bias, out, kernel_ready(ends))
-    if len(shape) == 2:
-        return run(x, codes, scales, bias, out)
-    y = run(x.view(-1, k), codes, scales, bias, None if out is None else out.view(-1, n))
-    return y.view(*shape[:-1], n) if out is None else out
+    return run(x, codes, scales, bias, out, None if ends is None else kernel_ready(ends))
 
 
 def precompile_problems(problems: Iterable[LinearProblem]) -> None:

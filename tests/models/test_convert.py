@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, convert
+from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, convert, load_pretrained
 from mxfp4_mm.harness.oracle import exact_activations
 from tests.models.tiny import MODELS, TOKENS, assert_near, logits, tiny
 
@@ -102,6 +102,17 @@ def test_it_compiles_with_no_graph_break(kind):
     convert(model := tiny(kind, torch.bfloat16))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(logits(compiled), logits(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_on_a_gpu_a_model_is_converted_compiled_saved_and_loaded(kind, tmp_path):
+    on_cpu, model = tiny(kind, torch.bfloat16), tiny(kind, torch.bfloat16).cuda()
+    assert convert(on_cpu).converted == convert(model).converted
+    assert_near(expected := logits(model), logits(on_cpu))
+    assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), expected)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load_pretrained(tmp_path, device_map="cuda")), expected)
 
 
 def test_peft_trains_lora_on_top():

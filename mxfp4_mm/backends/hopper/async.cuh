@@ -14,10 +14,22 @@ DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// Bring a line into L2. That reads nothing, so it is safe even while the line is being written.
+DEVICE void prefetch(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+// Of each weight row, before the wait. On an H100, more lines get in the previous kernel's way.
+constexpr u32 PREFETCH_LINES = 2;
+
 // ---- Barriers ----
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_discard(u32 barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Make initialised barriers visible to copies and to the rest of the cluster.
@@ -59,6 +71,18 @@ DEVICE void sync_some() {
 // Order this thread's ordinary writes to shared memory before copies and wgmma that follow.
 DEVICE void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The same for all writes that this thread has seen, in global memory too.
+DEVICE void fence_async_everywhere() {
+  asm volatile("fence.proxy.async;" ::: "memory");
+}
+
+// Read a word of global memory, and see all that its writer had written before it.
+DEVICE u32 load_acquiring(const u32* source) {
+  u32 v;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(source) : "memory");
+  return v;
 }
 
 DEVICE bool elect_one_lane() {
@@ -123,20 +147,20 @@ DEVICE void multicast_box(u32 target, const TensorMap& map, u32 x, u32 y, u32 ba
       : "memory");
 }
 
-// Like `copy_box`, at (0, y, z) of a tensor of three dimensions.
+// Like `copy_box`, in a tensor of three dimensions.
 template <bool ONCE = false>
-DEVICE void copy_box_3d(u32 target, const TensorMap& map, u32 y, u32 z, u32 barrier) {
+DEVICE void copy_box_3d(u32 target, const TensorMap& map, u32 x, u32 y, u32 z, u32 barrier) {
   if (ONCE) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::
             "r"(target),
-        "l"(&map), "r"(y), "r"(z), "r"(barrier), "l"(evict_first())
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(evict_first())
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3}], [%4];" ::
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
             "r"(target),
-        "l"(&map), "r"(y), "r"(z), "r"(barrier)
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
         : "memory");
   }
 }
@@ -182,6 +206,12 @@ DEVICE u32 address_of(const void* pointer) {
 DEVICE u32 load_1(u32 address) {
   u32 v;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  return v;
+}
+
+DEVICE u32 load_2(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
   return v;
 }
 

@@ -38,15 +38,11 @@ def is_prepared(config: HopperConfig, product: Product) -> bool:
     return config.bits == 16 and product.activations != "bf16" and not quantizes
 
 
-def fallback_of(config: TiledConfig) -> TiledConfig:
-    """The 16-bit kernel that follows an 8-bit one, and computes the product if that could not."""
-    return replace(config, bits=16, step=128 * config.teams)
-
-
 def _formats(config: HopperConfig, product: Product) -> dict[str, int]:
     prepared = is_prepared(config, product)
     return {
         "shuffled": product.shuffled,
+        "grouped": product.groups > 0,
         "activations": _ACTIVATIONS["bf16" if prepared else product.activations],
         "half_x": product.half and not prepared,
         "half_out": product.half,
@@ -71,10 +67,22 @@ def quantize_build(product: Product) -> Build:
     return _build("quantize_a", 256, 0, k=k, activations=activations, half_x=product.half)
 
 
+def survey_rows(product: Product) -> int:
+    """Weight rows for each block of `narrow.cu`. A stack has so many that more are faster."""
+    return 128 if product.groups else 32
+
+
 def narrow_build(product: Product) -> Build:
-    _, k, activations, shuffled, half = product
     return _build(
-        "narrow", 256, 0, k=k, activations=_ACTIVATIONS[activations], half_x=half, shuffled=shuffled
+        "narrow",
+        256,
+        0,
+        k=product.k,
+        activations=_ACTIVATIONS[product.activations],
+        half_x=product.half,
+        shuffled=product.shuffled,
+        grouped=product.groups > 0,
+        survey_rows=survey_rows(product),
     )
 
 
@@ -99,7 +107,6 @@ def pipelined_build(config: PipelinedConfig, product: Product) -> Build:
         config.threads(product.k),
         config.shared_bytes,
         k=product.k,
-        bits=16,
         tile_m=config.tile_m,
         tile_n=config.tile_n,
         split=config.split,
@@ -111,18 +118,20 @@ def pipelined_build(config: PipelinedConfig, product: Product) -> Build:
     )
 
 
-def _share_registers(config: TiledConfig, converters: int, promotes: bool) -> dict[str, int]:
+def _share_registers(config: TiledConfig, converters: int, product: Product) -> dict[str, int]:
     """The block's threads, the length of a batch, and the registers of each role.
 
     Registers of 0 mean equal shares. Only whole warpgroups can hand theirs over, so that pads the
     block with idle warps.
     """
     warps = config.consumer_warps + 1 + converters
+    promotes = config.bits == 8 and product.activations == "fp8"
     sums = config.slabs * config.tile_m // 2
     totals = (sums if sums <= 80 else sums // 2) * promotes  # see `Totals` in consumer.cuh
     groups, consumers = ceil_div(warps, 4), config.consumer_warps // 4
     equal = _REGISTERS // groups // 8 * 8
-    others = 24 if promotes and not converters else 40 if consumers <= 2 or converters else 32
+    is_lean = promotes and not product.groups  # a stack's scheduler needs more
+    others = 24 if is_lean else 40 if consumers <= 2 or converters else 32
     raised = min(240, (equal * groups - others * (groups - consumers)) // consumers // 8 * 8)
 
     def needed(batch: int) -> int:
@@ -144,30 +153,31 @@ def _spare_warps(config: TiledConfig) -> int:
     return 7 if config.consumer_warps <= 8 and config.slabs * config.tile_m <= 128 else 3
 
 
-def tiled_build(config: TiledConfig, product: Product, fallback: bool = False) -> Build:
+def tiled_build(config: TiledConfig, product: Product) -> Build:
     formats = _formats(config, product)
     converts = config.bits == 16 and (formats["activations"] or formats["half_x"])
     converters = (config.converters or _spare_warps(config)) if converts else 0
-    promotes = config.bits == 8 and product.activations == "fp8"
-    registers = _share_registers(config, converters, promotes)
+    registers = _share_registers(config, converters, product)
     ragged = product.k % (config.step if product.shuffled else 512) != 0
-    stages, shared_bytes = config.ring(20 if ragged and not product.shuffled else 16)
+    layout = 20 if ragged and not product.shuffled else 16, product.groups > 0
+    wide = config if config.bits == 16 else replace(config, bits=16, step=128 * config.teams)
+    (stages, shared_bytes), (wide_stages, wide_bytes) = config.ring(*layout), wide.ring(*layout)
     return _build(
         "tiled",
         32 * registers.pop("warps"),
-        shared_bytes,
+        max(shared_bytes, wide_bytes),
         tile_m=config.tile_m,
         tile_n=config.tile_n,
-        bits=config.bits,
         slabs=config.slabs,
         teams=config.teams,
         split=config.split,
         multicast=config.multicast,
         converters=converters,
-        step=config.step,
-        stages=stages,
+        step_8=config.step,
+        stages_8=stages if config.bits == 8 else 0,
+        step_16=wide.step,
+        stages_16=wide_stages,
         ragged_k=ragged,
-        fallback=fallback,
         **registers,
         **formats,
         **_wgmma_operands(config.tile_m),
@@ -184,5 +194,4 @@ def builds_of(config: HopperConfig, product: Product) -> list[Build]:
         return [pipelined_build(config, product)]
     if config.bits == 16:
         return [*first, tiled_build(config, product)]
-    fallback = tiled_build(fallback_of(config), product, fallback=True)
-    return [narrow_build(product), tiled_build(config, product), fallback]
+    return [narrow_build(product), tiled_build(config, product)]

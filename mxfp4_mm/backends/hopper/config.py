@@ -3,18 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mxfp4_mm.errors import InputError
+from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div, round_up
 
 MAX_SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
-
-
-def _require_fields(config: object, **choices: Sequence[int]) -> None:
-    for name, allowed in choices.items():
-        value = getattr(config, name)
-        if type(value) is not int or value not in allowed:
-            raise InputError(f"{name}: expected one of {list(allowed)}, got {value!r}")
 
 
 def _require_room(config: object, shared_bytes: int) -> None:
@@ -35,7 +28,7 @@ class DirectConfig:
     split: int = 1  # blocks of a cluster that share K
 
     def __post_init__(self) -> None:
-        _require_fields(
+        require_choices(
             self,
             tile_m=(8, 16, 24, 32),
             tile_n=range(16, 129, 16),
@@ -68,7 +61,7 @@ class TiledConfig:
     step: int = 128  # K in each stage
 
     def __post_init__(self) -> None:
-        _require_fields(
+        require_choices(
             self,
             tile_m=range(8, 257, 8),
             tile_n=(64, 128, 192, 256),
@@ -120,9 +113,9 @@ class TiledConfig:
         bits = self.tile_m * self.bits + self.tile_n * 4
         return bits * self.step // 8 + self.tile_n * scale_pitch
 
-    def ring(self, scale_pitch: int) -> tuple[int, int]:
+    def ring(self, scale_pitch: int, is_grouped: bool = False) -> tuple[int, int]:
         """As many stages as fit, and the block's bytes of shared memory. See geometry.cuh."""
-        factors = self.consumer_warps * self.tile_m * 2 * (self.bits == 8)
+        factors = self.consumer_warps * (self.tile_m + 8 * is_grouped) * 2 * (self.bits == 8)
         stage = self._stage_bytes(scale_pitch) + 24
         stages = min(_MAX_STAGES, (MAX_SHARED_BYTES - factors - 8) // stage)
         return stages, stages * stage + factors + 8
@@ -141,7 +134,7 @@ class PipelinedConfig:
     slots: int  # stages in the ring
 
     def __post_init__(self) -> None:
-        _require_fields(
+        require_choices(
             self,
             tile_m=(16, 32, 64, 128, 256),
             tile_n=(64, 128, 192, 256),

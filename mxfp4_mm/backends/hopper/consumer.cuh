@@ -1,8 +1,4 @@
 // The main loop of `tiled.cu`: decode weights into registers and multiply them by x.
-#pragma once
-#include "decode.cuh"
-#include "scheduler.cuh"
-#include "wgmma.cuh"
 
 template <bool IS_INTEGER>
 struct SumOf {
@@ -68,18 +64,26 @@ struct Consumer {
       : args(args), warp(warp), lane(lane), team(TEAMS > 1 ? warp / TEAM_WARPS : 0) {
     first_row = warp % TEAM_WARPS / 4 * 64 * SLABS + warp % 4 * 16;
     own_bytes = in_register(lane % 4 * 0x11 + 0x40);
-    const u32 block = BITS == 8 ? lane % 4 : 0;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const u32 r = weight_row(lane, half), row = first_row + r;
+      const u32 r = weight_row(lane, half);
       const u32 swizzled = SHUFFLED ? r / 8 * 128 + (r % 8 ^ r / 8) * 16 : r * 64 + r / 2 % 4 * 16;
       UNROLL for (u32 i = 0; i < OWN_BLOCKS; ++i) {
         codes_at[half][i] = in_register(team * TEAM_PANELS * CODE_PANEL_BYTES + first_row * 64 +
-                                        (swizzled ^ (block + i) * BLOCK_FLIP));
+                                        (swizzled ^ (first_block() + i) * BLOCK_FLIP));
       }
-      scales_at[half] = block * SCALE_STRIDE +
-                        (SHUFFLED ? row / 32 * 512 + r * 4 + row / 16 % 2
-                                  : row * SCALE_PITCH + (RAGGED_K ? row * args.blocks % 4 : 0));
-      scales_at[half] = in_register(scales_at[half]);
+    }
+    find_scales(0);
+  }
+
+  DEVICE u32 first_block() const { return BITS == 8 ? lane % 4 : 0; }
+
+  // A row of scales keeps its place within a word, which depends on the rows before it in a stack.
+  DEVICE void find_scales(u32 rows_before) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 r = weight_row(lane, half), row = first_row + r;
+      const u32 skew = RAGGED_K ? (rows_before + row) * args.blocks % 4 : 0;
+      const u32 start = SHUFFLED ? row / 32 * 512 + r * 4 + row / 16 % 2 : row * SCALE_PITCH + skew;
+      scales_at[half] = in_register(start + first_block() * SCALE_STRIDE);
     }
   }
 
@@ -150,7 +154,7 @@ struct Consumer {
         const u32 b = i / 2, j = i % 2, block = first + b;
         const u64 at = x + (block / 2 * (X_BOX_BYTES / 16) + block % 2 * 4 + j * 2);
         UNROLL for (u32 s = 0; s < SLABS; ++s)
-          wgmma(sums[s], w[b][s][0] + 2 * j, w[b][s][1] + 2 * j, at);
+          wgmma<BITS>(sums[s], w[b][s][0] + 2 * j, w[b][s][1] + 2 * j, at);
       }
       wgmma_commit();
     }
@@ -183,7 +187,8 @@ struct Consumer {
         wgmma_begin();
         UNROLL for (u32 i = 0; i < BATCH * SLABS; ++i) {
           const u32 j = i / SLABS, s = i % SLABS;
-          wgmma(sums[s], w[j][s][0], w[j][s][1], x + (p * (X_BOX_BYTES / 16) + (first + j) * 2));
+          wgmma<BITS>(sums[s], w[j][s][0], w[j][s][1],
+                      x + (p * (X_BOX_BYTES / 16) + (first + j) * 2));
         }
         wgmma_commit();
       }

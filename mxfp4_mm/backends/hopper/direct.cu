@@ -8,6 +8,7 @@
 // The macros come from `direct_build` in builds.py.
 #include "async.cuh"
 #include "decode.cuh"
+#include "groups.cuh"
 #include "output.cuh"
 #include "quantize.cuh"
 
@@ -17,6 +18,7 @@ struct Arguments {
   const u16* bias;  // or null
   u16* out;
   u32 m, n;
+  Stack stack;
 };
 
 constexpr u32 M_TILES = TILE_M / 8, N_TILES = TILE_N / 16, BLOCKS = K / 32;
@@ -193,26 +195,83 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Bring the start of the tile's rows, and their scales, into L2 while the previous kernel ends.
+DEVICE void prefetch_weights(const Arguments& args, u32 first_column) {
+  const u32 rows = SHORT_N ? args.n : TILE_N, i = threadIdx.x;
+  const u64 first_block = u64(first_column) * BLOCKS;
+  if (const u32 row = i / PREFETCH_LINES, at = i % PREFETCH_LINES * 128; row < rows && at < K / 2)
+    prefetch(args.codes + first_block * 16 + (row * (K / 2) + at));
+  if (i * 64 < rows * BLOCKS) prefetch(args.scales + first_block + i * 64);
+}
+
+// A block's place in the output. The last tile along N moves back to end at N, and leaves the
+// columns before `own_column` to others.
+struct Place {
+  u32 first_row, own_column;
+
+  DEVICE u32 first_column(u32 n) const { return SHORT_N ? 0 : min(own_column, n - TILE_N); }
+};
+
+// Tiles along N take two dimensions of the grid, because its y alone would stop at 65,535.
+DEVICE Place place_in_matrix() {
+  return {blockIdx.x / SPLIT * TILE_M, (blockIdx.z * 32768 + blockIdx.y) * TILE_N};
+}
+
+// Narrow `args` to the weight and the rows of this block's group. It returns false if there is
+// nothing to multiply, and has then written any zeros that are due.
+DEVICE bool place_in_stack(Arguments& args, Place& place) {
+  GroupCursor at = {blockIdx.x / SPLIT};
+  args.m = at.seek(args.stack, args.m, TILE_M, ceil_div(args.n, TILE_N));
+  if (!args.m) return false;
+  const u32 row_tiles = ceil_div(args.m - at.first_row, TILE_M);
+  place = {at.first_row, at.index * TILE_N};
+  if (row_tiles > 1)
+    place = {at.first_row + at.index % row_tiles * TILE_M, at.index / row_tiles * TILE_N};
+  if (RARELY(at.group == args.stack.groups)) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < TILE_M * TILE_N; i += THREADS) {
+      const u32 row = place.first_row + i / TILE_N, column = place.own_column + i % TILE_N;
+      if (row < args.m && column < args.n) args.out[u64(row) * args.n + column] = 0;
+    }
+    return false;
+  }
+  const u64 rows_before = u64(at.group) * args.n;
+  args.codes += rows_before * (K / 2), args.scales += rows_before * BLOCKS;
+  if (args.bias) args.bias += rows_before;
+  return true;
+}
+
+extern "C" __global__ void
+#if SHUFFLED && K <= 64 * SPLIT * WARPS && THREADS <= 256 && TILE_M * TILE_N <= 1024
+__launch_bounds__(THREADS, 2)  // With one turn, the assembler does better with spare registers.
+#else
+__launch_bounds__(THREADS)
+#endif
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-        mxfp4_direct(const Arguments args) {
+        mxfp4_direct(Arguments args) {
   extern __shared__ Shared shared[];
   const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const u32 rank = blockIdx.x % SPLIT, first_row = blockIdx.x / SPLIT * TILE_M;
-  // Tiles along N take two dimensions of the grid, because its y alone would stop at 65,535.
-  // The last tile moves back to end at N, and leaves the columns before `own_column` to others.
-  const u32 own_column = (blockIdx.z * 32768 + blockIdx.y) * TILE_N;
-  const u32 first_column = SHORT_N ? 0 : min(own_column, args.n - TILE_N);
+  const u32 rank = blockIdx.x % SPLIT;
+  Place place = place_in_matrix();
+  if (GROUPED) {
+    wait_for_previous_kernel();
+    if (!place_in_stack(args, place)) return;
+  }
+  const auto [first_row, own_column] = place;
+  const u32 first_column = place.first_column(args.n);
   const Reader reader(args, first_row, first_column, rank * WARPS + warp, g, t);
-  wait_for_previous_kernel();
+  if (!GROUPED && !SHUFFLED) prefetch_weights(args, first_column);
+  if (!GROUPED) wait_for_previous_kernel();
   Activations loaded[M_TILES];
   Weights weights[N_TILES];
   reader.read(0, loaded), reader.read(0, weights);
   // The bias waits in shared memory, where it takes no register. The task's call has none.
-  if (!SHUFFLED && threadIdx.x < TILE_N / 2)
-    shared->bias()[threadIdx.x] = load_bias(args.bias, first_column + 2 * threadIdx.x, args.n);
+  if (!SHUFFLED && threadIdx.x < TILE_N / 2) {
+    const u32 column = first_column + 2 * threadIdx.x;
+    shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
+  }
   // In the shortest kernels, the next one's start would get in the way of the loads.
   if (TURNS > 1) let_next_kernel_start();
 

@@ -58,7 +58,7 @@ def load_kernels(builds: Iterable[Build], device: int, cache_dir: str | None) ->
 
 def launcher(build: Build, device: int) -> Launch:
     """The launch of a loaded kernel. It may start before the kernel ahead of it has ended."""
-    handle = ctypes.c_void_p(int(_FUNCTIONS[build, device]))
+    handle = ctypes.c_void_p.from_param(int(_FUNCTIONS[build, device]))
     launch_kernel, pack_config = _library().cuLaunchKernelEx, _LAUNCH_CONFIG.pack
     threads, shared_bytes, overlap = build.threads, build.shared_bytes, _OVERLAP.getPtr()
     by_reference, pointer = ctypes.byref, ctypes.c_char_p
@@ -76,11 +76,11 @@ class TensorMap(NamedTuple):
 
     shape: tuple[int, ...]  # innermost first; each launch gives the second size anew
     strides: tuple[int, ...]  # of all but the innermost
-    box: tuple[int, ...]
+    box: tuple[int, ...]  # and so it does here
 
 
-# (the tensor's address, its second size) -> the 128 bytes of its map
-Encode = Callable[[int, int], bytes]
+# (the tensor's address, its second size, that of a box) -> the 128 bytes of its map
+Encode = Callable[[int, int, int], bytes]
 
 _SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle
 _BYTES, _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 0, 2, 0
@@ -89,20 +89,19 @@ _ADDRESS_AND_REST = struct.Struct("Q120s")
 
 
 def _driver_encoder(tensor: TensorMap) -> Encode:
-    rank, (inner, _, *outer) = len(tensor.shape), tensor.shape
-    pack_shape, encode_tiled = struct.Struct(f"{rank}Q").pack, _library().cuTensorMapEncodeTiled
-    rest = (
-        struct.pack(f"{rank - 1}Q", *tensor.strides),
-        struct.pack(f"{rank}I", *tensor.box),
-        struct.pack(f"{rank}I", *[1] * rank),
-        *(_NOT_INTERLEAVED, _SWIZZLES[tensor.box[0]], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS),
-    )
+    (inner, _, *outer), (box_inner, _, *box_outer) = tensor.shape, tensor.box
+    rank, encode_tiled = len(tensor.shape), _library().cuTensorMapEncodeTiled
+    pack_shape, pack_box = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
+    strides = struct.pack(f"{rank - 1}Q", *tensor.strides)
+    steps = pack_box(*[1] * rank)
+    rest = steps, _NOT_INTERLEAVED, _SWIZZLES[box_inner], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
 
-    def encode(address: int, size: int) -> bytes:
-        storage, shape = _Storage(), pack_shape(inner, size, *outer)
+    def encode(address: int, size: int, box_size: int) -> bytes:
+        shape, box = pack_shape(inner, size, *outer), pack_box(box_inner, box_size, *box_outer)
+        storage = _Storage()
         skip = -ctypes.addressof(storage) % 64
         target, base = ctypes.byref(storage, skip), ctypes.c_void_p(address)
-        if status := encode_tiled(target, _BYTES, rank, base, shape, *rest):
+        if status := encode_tiled(target, _BYTES, rank, base, shape, strides, box, *rest):
             checked((driver.CUresult(status),))
         return storage.raw[skip : skip + 128]
 
@@ -117,14 +116,23 @@ def _address_is_first_word() -> bool:
     """
     encode = _driver_encoder(TensorMap((128, 64), (128,), (128, 8)))
     addresses = 0x200, 0x7FFF_FFFF_FDF0
-    maps = [encode(address, 64) for address in addresses]
+    maps = [encode(address, 64, 8) for address in addresses]
     return maps == [_ADDRESS_AND_REST.pack(address, maps[0][8:]) for address in addresses]
 
 
-def map_encoder(tensor: TensorMap) -> Encode:
-    """Encode `tensor`, calling the driver only for a size that was not used lately."""
-    encode, pack = _driver_encoder(tensor), _ADDRESS_AND_REST.pack
-    if not _address_is_first_word():
-        return encode
-    rest = functools.lru_cache(maxsize=64)(lambda size: encode(0x200, size)[8:])
-    return lambda address, size: pack(address, rest(size))
+@functools.lru_cache(maxsize=256)
+def map_encoder(tensor: TensorMap) -> Callable[[int, int], Callable[[int], bytes]]:
+    """From the second sizes of `tensor` and of a box, to a function from an address to the map.
+
+    The driver is called only for sizes that were not used lately.
+    """
+    encode, pack, can_patch = _driver_encoder(tensor), _ADDRESS_AND_REST.pack, _address_is_first_word()
+
+    @functools.lru_cache(maxsize=4096)
+    def with_sizes(size: int, box_size: int) -> Callable[[int], bytes]:
+        if not can_patch:
+            return lambda address: encode(address, size, box_size)
+        rest = encode(0x200, size, box_size)[8:]
+        return lambda address: pack(address, rest)
+
+    return with_sizes

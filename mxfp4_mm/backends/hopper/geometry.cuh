@@ -1,23 +1,4 @@
-// What the roles of `tiled.cu` agree on: the arguments, the warps, and the layout of shared memory.
-#pragma once
-#include "async.cuh"
-#include "quantize.cuh"
-
-struct Arguments {
-  TensorMap x_map, codes_map;
-  const u8* scales;
-  const u16* bias;  // or null
-  u16* out;
-  // The rest of the pointers belong to the 8-bit path, and `narrow.cu` describes them. A 16-bit
-  // kernel that is compiled as the FALLBACK runs only if there is a misfit.
-  const uint4* x;
-  uint4* requantized;
-  const u16* row_factors;
-  const u8* bases;
-  const uint4* misfits;
-  u32 misfit_words;
-  u32 m, n, blocks;  // K is 32 * blocks
-};
+// What the roles of `tiled.cu` agree on: the warps and the layout of shared memory.
 
 constexpr bool INTEGER = BITS == 8 && ACTIVATIONS == MXFP4;
 
@@ -47,15 +28,16 @@ constexpr u32 CHUNK_STEPS = 512 / STEP;
 constexpr bool UNALIGNED_SCALES = RAGGED_K && !SHUFFLED;
 constexpr u32 SCALE_PITCH = UNALIGNED_SCALES ? 20 : 16, CHUNK_BYTES = TILE_N * SCALE_PITCH;
 
-// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors.
-constexpr u32 FACTOR_BYTES = BITS == 8 ? TILE_M * 2 : 0;
+// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors. They are
+// copied eight at a time, and the rows of a group can begin anywhere among the first eight.
+constexpr u32 FACTOR_BYTES = BITS == 8 ? (TILE_M + 8 * GROUPED) * 2 : 0;
 
 // Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and EMPTY
 // when the consumers have finished with it. SUMMED says that other blocks' sums have arrived.
 constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
 constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES, CONVERTED = FULL + STAGES * 8;
 constexpr u32 EMPTY = CONVERTED + STAGES * 8, SUMMED = EMPTY + STAGES * 8;
-static_assert(SUMMED + 8 == SHARED_BYTES);
+static_assert(SUMMED + 8 <= SHARED_BYTES);
 
 // One role's place in the rings, which run on from one tile to the next.
 struct Ring {

@@ -1,8 +1,9 @@
 """The Hopper kernels as entries of the package's list. Importing this needs no CUDA."""
 
 import functools
+from collections.abc import Sequence
 
-from mxfp4_mm.backends.base import Kernel, is_installed
+from mxfp4_mm.backends.base import Kernel, LinearKernel, is_installed
 from mxfp4_mm.backends.hopper.config import (
     DirectConfig,
     HopperConfig,
@@ -11,7 +12,7 @@ from mxfp4_mm.backends.hopper.config import (
 )
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import best_config, bucket_of, ranked_configs
-from mxfp4_mm.problem import Gemm, Problem, Settings
+from mxfp4_mm.problem import Gemm, Linear, LinearProblem, Problem, Settings
 from mxfp4_mm.target import Target
 
 
@@ -25,7 +26,7 @@ def _has_bindings(settings: Settings) -> bool:
     return is_installed("cuda", "bindings")
 
 
-def _refusal(problem: Problem) -> str | None:
+def _refusal(problem: Problem | LinearProblem) -> str | None:
     if not _serves(problem.target):
         return f"the hopper backend needs an sm_90 GPU, got {problem.target.arch}"
     if not _has_bindings(problem.settings):
@@ -85,4 +86,21 @@ HOPPER_KERNELS = tuple(
         ("hopper-pipelined", PipelinedConfig),
         ("hopper-tiled", TiledConfig),
     )
+)
+
+
+def _bind_linear(problem: LinearProblem) -> Linear:
+    from mxfp4_mm.backends.hopper.linear import bind_linear, product_of
+
+    return bind_linear(product_of(problem), problem.target, problem.settings.cache_dir)
+
+
+def _precompile_linears(problems: Sequence[LinearProblem]) -> None:
+    from mxfp4_mm.backends.hopper.linear import precompile_linears
+
+    precompile_linears(problems)
+
+
+HOPPER_LINEAR = LinearKernel(
+    "hopper", lambda problem: _serves(problem.target), _refusal, _bind_linear, _precompile_linears
 )

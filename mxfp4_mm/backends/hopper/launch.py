@@ -1,11 +1,12 @@
 """Turn a configuration and a product into the launches of one call, for any M."""
 
+import functools
 import struct
 from collections.abc import Callable
 
 import torch
 
-from mxfp4_mm.backends.hopper.builds import builds_of, fallback_of, is_prepared, runnable
+from mxfp4_mm.backends.hopper.builds import builds_of, is_prepared, runnable, survey_rows
 from mxfp4_mm.backends.hopper.config import (
     DirectConfig,
     HopperConfig,
@@ -23,19 +24,20 @@ from mxfp4_mm.backends.hopper.driver import (
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import refusal_of
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.internals import allocate_on_gpu, current_stream_handle
+from mxfp4_mm.internals import allocate_on_gpu, borrow_on_gpu, current_stream_handle, give_back_on_gpu
 from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Gemm
 
-# (stream, M, and the addresses of x, the codes, the scales, the bias or 0, and the output)
-Multiply = Callable[[int, int, int, int, int, int, int], None]
+# (stream, M, and the addresses of x, the codes, the scales, the bias or 0, the output, and a
+# stack's ends or 0)
+Multiply = Callable[[int, int, int, int, int, int, int, int], None]
 
 # The `Arguments` of each kernel.
-_DIRECT = struct.Struct("5Q2I")
-_PIPELINED = struct.Struct("128s3Q2I32x")
-_TILED = struct.Struct("128s128s8Q4I48x")
+_DIRECT = struct.Struct("5Q2IQI4x")
+_PIPELINED = struct.Struct("128s4Q2I24x")
+_TILED = struct.Struct("128s128s4Q16sQI4x5QI20x")
 _QUANTIZE = struct.Struct("3Q")
-_NARROW = struct.Struct("7QI4x")
+_NARROW = struct.Struct("7Q2IQI4x")
 
 _NO_WORKSPACE = (0,) * 6
 
@@ -46,12 +48,20 @@ def _column_grid(n: int, tile_n: int) -> tuple[int, int]:
     return min(columns, 32768), ceil_div(columns, 32768)
 
 
+def _most_row_tiles(m: int, tile_m: int, groups: int) -> int:
+    """Each group may end in a tile that is partly empty, and so may the rows of no group."""
+    return (m + min(groups + 1, m) * (tile_m - 1)) // tile_m
+
+
 def _direct(config: DirectConfig, product: Product, launch: Launch) -> Multiply:
     n, tile_m, split, pack = product.n, config.tile_m, config.split, _DIRECT.pack
-    y, z = _column_grid(n, config.tile_n)
+    groups, (y, z) = product.groups, _column_grid(n, config.tile_n)
+    if groups:  # whose tiles are numbered along x alone
+        split, y, z = split * ceil_div(n, config.tile_n), 1, 1
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int) -> None:
-        launch(stream, pack(x, codes, scales, bias, out, m, n), -(-m // tile_m) * split, y, z)
+    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+        rows = _most_row_tiles(m, tile_m, groups) if groups else -(-m // tile_m)
+        launch(stream, pack(x, codes, scales, bias, out, m, n, ends, groups), rows * split, y, z)
 
     return multiply
 
@@ -61,8 +71,8 @@ def _pipelined(config: PipelinedConfig, product: Product, launch: Launch) -> Mul
     panels = TensorMap((128, 1, k // 64), (2 * k, 128), (128, tile_m, config.step // 64))
     x_map, (y, z) = map_encoder(panels), _column_grid(n, config.tile_n)
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int) -> None:
-        launch(stream, pack(x_map(x, m), codes, scales, out, m, n), -(-m // tile_m) * split, y, z)
+    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+        launch(stream, pack(x_map(m, tile_m)(x), x, codes, scales, out, m, n), -(-m // tile_m) * split, y, z)
 
     return multiply
 
@@ -72,18 +82,37 @@ def _code_panels(config: TiledConfig, product: Product) -> TensorMap:
     n, k = product.n, product.k
     if product.shuffled:
         return TensorMap((128, k // 16, n // 16), (128, 8 * k), (128, 8, config.tile_n // 16))
+    if product.groups:
+        return TensorMap((k // 2, n, product.groups), (k // 2, n * k // 2), (64, config.tile_n, 1))
     return TensorMap((k // 2, n), (k // 2,), (64, config.tile_n))
+
+
+def _even_height(config: TiledConfig, m: int) -> int:
+    """The rows of each tile. Row factors and the halves of a multicast begin at multiples of 8."""
+    tiles = ceil_div(m, config.tile_m)
+    if config.multicast == 1 and (tiles == 1 or config.bits == 16):
+        return ceil_div(m, tiles)
+    return round_up(ceil_div(m, tiles), 8 * config.multicast)
 
 
 def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> Callable[..., None]:
     """A `Multiply` that can also take the fields of `Arguments` that belong to the 8-bit path."""
-    n, k, tile_m, cluster, pack = product.n, product.k, config.tile_m, config.cluster, _TILED.pack
-    row_bytes = 2 * k if config.bits == 16 else round_up(k, 128)
-    x_map = map_encoder(TensorMap((row_bytes, 1), (row_bytes,), (128, tile_m // config.multicast)))
-    panels = _code_panels(config, product)
-    codes_map, codes_size = map_encoder(panels), panels.shape[1]
-    blocks, columns = k // 32, ceil_div(n, config.tile_n * config.multicast)
-    most_clusters = 2**31 if config.exchanges else max(sms // cluster, 1)
+    n, k, groups, tile_m = product.n, product.k, product.groups, config.tile_m
+    row_bytes = 2 * k if config.bits == 16 else round_up(2 * k, 128)
+    x_maps = map_encoder(TensorMap((row_bytes, 1), (row_bytes,), (128, 1)))
+    panels, pack = _code_panels(config, product), _TILED.pack
+    codes_map = map_encoder(panels)(panels.shape[1], panels.box[1])
+    columns = ceil_div(n, config.tile_n * config.multicast)
+    most_clusters = 2**31 if config.exchanges else max(sms // config.cluster, 1)
+
+    @functools.lru_cache(maxsize=4096)
+    def sizes_at(m: int) -> tuple[int, Callable[[int], bytes], bytes]:
+        """The grid, the map of x, and the sizes in `Arguments`."""
+        rows = _most_row_tiles(m, tile_m, groups)
+        height = tile_m if groups else _even_height(config, m)
+        grid = min(rows * columns, most_clusters) * config.cluster
+        x_map = x_maps(m, height // config.multicast)
+        return grid, x_map, struct.pack("4I", m, n, k // 32, height)
 
     def multiply(
         stream: int,
@@ -93,12 +122,13 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
         scales: int,
         bias: int,
         out: int,
+        ends: int,
         workspace: tuple[int, ...] = _NO_WORKSPACE,
     ) -> None:
-        arguments = pack(
-            x_map(x, m), codes_map(codes, codes_size), scales, bias, out, *workspace, m, n, blocks
-        )
-        launch(stream, arguments, min(-(-m // tile_m) * columns, most_clusters) * cluster, 1, 1)
+        grid, x_map, sizes = sizes_at(m)
+        of_x, of_codes = x_map(x), codes_map(codes)
+        arguments = pack(of_x, of_codes, codes, scales, bias, out, sizes, ends, groups, *workspace)
+        launch(stream, arguments, grid, 1, 1)
 
     return multiply
 
@@ -106,39 +136,36 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
 def _after_quantizing(product: Product, quantize: Launch, then: Multiply) -> Multiply:
     k, by_rows, pack = product.k, product.activations == "fp8", _QUANTIZE.pack
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int) -> None:
-        temporary, words = allocate_on_gpu((m * k,), (1,), torch.bfloat16), m * k // 8
-        quantized = temporary.data_ptr()
-        quantize(stream, pack(x, quantized, words), m if by_rows else -(-words // 256), 1, 1)
-        then(stream, m, quantized, codes, scales, bias, out)
+    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+        words = m * k // 8
+        quantized = borrow_on_gpu(16 * words, stream)
+        try:
+            quantize(stream, pack(x, quantized, words), m if by_rows else -(-words // 256), 1, 1)
+            then(stream, m, quantized, codes, scales, bias, out, ends)
+        finally:
+            give_back_on_gpu(quantized)
 
     return multiply
 
 
-def _eight_bit(
-    product: Product,
-    narrow: Launch,
-    in_8_bits: Callable[..., None],
-    in_16_bits: Callable[..., None],
-) -> Multiply:
+def _eight_bit(product: Product, narrow: Launch, then: Callable[..., None]) -> Multiply:
     """`narrow.cu` describes the path. One temporary holds x, in either width, and the rest."""
-    n, pack = product.n, _NARROW.pack
-    row_bytes, surveys, base_bytes = max(2 * product.k, 128), ceil_div(n, 32), round_up(n, 16)
+    n, groups, pack, row_bytes = product.n, product.groups, _NARROW.pack, round_up(2 * product.k, 128)
+    surveys, base_bytes = max(groups, 1) * ceil_div(n, survey_rows(product)), round_up(max(groups, 1) * n, 16)
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int) -> None:
-        x_bytes, factor_bytes = m * row_bytes, (m // 8 + 33) * 16  # with room for a ragged tile
-        misfit_words = -(-(surveys + m) // 16)
-        size = x_bytes + factor_bytes + base_bytes + 16 * misfit_words
-        temporary = allocate_on_gpu((size,), (1,), torch.uint8)
-        quantized = temporary.data_ptr()
-        factors = quantized + x_bytes
-        bases = factors + factor_bytes
-        misfits = bases + base_bytes
-        arguments = pack(x, codes, scales, quantized, factors, bases, misfits, n)
-        narrow(stream, arguments, surveys + m, 1, 1)
-        workspace = x, quantized, factors, bases, misfits, misfit_words
-        in_8_bits(stream, m, quantized, codes, scales, bias, out, workspace)
-        in_16_bits(stream, m, quantized, codes, scales, bias, out, workspace)
+    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+        misfit_words = (surveys + m + 15) // 16
+        factors_at = m * row_bytes
+        bases_at = factors_at + (m // 8 + 33) * 16  # with room for a ragged tile
+        start = borrow_on_gpu(bases_at + base_bytes + 16 + 16 * misfit_words, stream)
+        factors, bases, survey = start + factors_at, start + bases_at, start + bases_at + base_bytes
+        try:
+            arguments = pack(x, codes, scales, start, factors, bases, survey, m, n, ends, groups)
+            narrow(stream, arguments, surveys + m, 1, 1)
+            workspace = x, start, factors, bases, survey, misfit_words
+            then(stream, m, start, codes, scales, bias, out, ends, workspace)
+        finally:
+            give_back_on_gpu(start)
 
     return multiply
 
@@ -163,9 +190,7 @@ def bind_multiply(
     elif config.bits == 16:
         multiply = _tiled(config, product, launches[-1], sms)
     else:
-        in_8_bits = _tiled(config, product, launches[1], sms)
-        in_16_bits = _tiled(fallback_of(config), product, launches[2], sms)
-        return _eight_bit(product, launches[0], in_8_bits, in_16_bits)
+        return _eight_bit(product, launches[0], _tiled(config, product, launches[1], sms))
     if is_prepared(config, product):
         return _after_quantizing(product, launches[0], multiply)
     return multiply
@@ -182,7 +207,7 @@ def bind_gemm(
         out = allocate_on_gpu((m, n), strides, torch.bfloat16)
         use_context(device)
         codes, scales = b_shuffle.data_ptr(), b_scale_sh.data_ptr()
-        multiply(current_stream_handle(device), m, a.data_ptr(), codes, scales, 0, out.data_ptr())
+        multiply(current_stream_handle(device), m, a.data_ptr(), codes, scales, 0, out.data_ptr(), 0)
         return out
 
     return run

@@ -1,7 +1,7 @@
-"""`linear` on Hopper: weights in the standard layout, and any format of activations."""
+"""`linear` and `grouped_linear` on Hopper, for weights in the standard layout."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 import torch
 
@@ -12,59 +12,51 @@ from mxfp4_mm.backends.hopper.launch import Multiply, bind_multiply
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import best_config, bucket_of, reachable_configs
 from mxfp4_mm.internals import allocate_on_gpu, current_stream_handle
+from mxfp4_mm.problem import Linear, LinearProblem
+from mxfp4_mm.target import Target
 
 Tensor = torch.Tensor
-# (x [M, K], codes [N, K/2], scales [N, K/32], bias [N], out [M, N]) -> `out`, or a new tensor.
-# M is at least 1. All are contiguous and 16-byte aligned, `out` overlaps no other, and their device
-# is the current one.
-Linear = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
-# N, K, the format of the activations, x's dtype, and whether there is a bias.
-Request = tuple[int, int, str, torch.dtype, bool]
 
 
-def _product(n: int, k: int, activations: str, dtype: torch.dtype) -> Product:
-    return Product(n, k, activations, shuffled=False, half=dtype is torch.float16)
-
-
-def _count_sms(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def product_of(problem: LinearProblem) -> Product:
+    """The same kernels run with and without a bias."""
+    operation, half = problem.operation, problem.dtype is torch.float16
+    groups = operation.groups if problem.is_stack else 0
+    return Product(problem.n, problem.k, operation.activations, False, half, groups)
 
 
 @functools.lru_cache(maxsize=1024)
-def bind_linear(
-    n: int,
-    k: int,
-    activations: str,
-    dtype: torch.dtype,
-    has_bias: bool,
-    device: torch.device,
-    cache_dir: str | None = None,
-) -> Linear:
-    """The call for one shape of weight, at every M. A kernel is compiled when an M first needs it.
-
-    K is a multiple of 32. The same kernels run with and without a bias.
-    """
-    product, index, strides = _product(n, k, activations, dtype), device.index, (n, 1)
-    by_bucket: dict[int, Multiply] = {}
+def bind_linear(product: Product, target: Target, cache_dir: str | None = None) -> Linear:
+    """The call for one shape of weight, at every M. A kernel is compiled when an M first needs it."""
+    n, k, groups, index = product.n, product.k, product.groups, target.device.index
+    dtype, row_strides = torch.float16 if product.half else torch.bfloat16, (n, 1)
 
     @functools.cache
     def bind(config: HopperConfig) -> Multiply:
         return bind_multiply(config, product, index, cache_dir)
 
-    def choose(bucket: int) -> Multiply:
-        by_bucket[bucket] = bind(best_config(product, bucket, _count_sms(index)))
-        return by_bucket[bucket]
+    @functools.lru_cache(maxsize=4096)
+    def choose(m: int) -> Multiply:
+        return bind(best_config(product, bucket_of(m, groups), target.compute_units))
 
     def run(
-        x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        out: Tensor | None,
+        ends: Tensor | None = None,
     ) -> Tensor:
-        m = x.shape[0]
-        bucket = bucket_of(m)
-        multiply = by_bucket.get(bucket) or choose(bucket)
-        if out is None:
-            out = allocate_on_gpu((m, n), strides, dtype)
+        m, rank = x.numel() // k, x.ndim
+        if out is None and rank == 2:
+            out = allocate_on_gpu((m, n), row_strides, dtype)
+        elif out is None and rank == 3:
+            length = x.shape[1]
+            out = allocate_on_gpu((m // length, length, n), (length * n, n, 1), dtype)
+        elif out is None:
+            out = x.new_empty((*x.shape[:-1], n))
         use_context(index)
-        multiply(
+        choose(m)(
             current_stream_handle(index),
             m,
             x.data_ptr(),
@@ -72,20 +64,20 @@ def bind_linear(
             scales.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
+            0 if ends is None else ends.data_ptr(),
         )
         return out
 
     return run
 
 
-def precompile_linear(requests: Iterable[Request], cache_dir: str | None = None) -> None:
-    """Compile in parallel all that these weights need at any M, and load it on the current GPU."""
-    device = torch.cuda.current_device()
-    products = {_product(n, k, activations, dtype) for n, k, activations, dtype, _ in requests}
+def precompile_linears(problems: Sequence[LinearProblem]) -> None:
+    """Compile in parallel all that these weights need at any M, and load it on their one GPU."""
+    target, cache_dir = problems[0].target, problems[0].settings.cache_dir
     builds = [
         build
-        for product in products
-        for config in reachable_configs(product, _count_sms(device))
+        for product in set(map(product_of, problems))
+        for config in reachable_configs(product, target.compute_units)
         for build in builds_of(config, product)
     ]
-    load_kernels(builds, device, cache_dir)
+    load_kernels(builds, target.device.index, cache_dir)

@@ -1,24 +1,30 @@
-// The first kernel of the 8-bit path. Some blocks each survey the scales of 32 weight rows, and the
-// others each quantize a row of x, to e4m3 for FP8 and to int8 for MXFP4.
+// The first kernel of the 8-bit path. Some blocks each survey the scales of SURVEY_ROWS weight
+// rows, and the others each quantize a row of x, to e4m3 for FP8 and to int8 for MXFP4.
 //
 // A row that 8 bits and one power of two cannot hold exactly is a misfit. If there is any, the
-// 16-bit kernel computes the whole product instead.
+// next kernel computes the whole product with 16 bits instead.
 #include "decode.cuh"
+#include "groups.cuh"
 #include "rows.cuh"
 
 struct Arguments {
   const uint4 *x, *codes;
   const u8* scales;
-  uint2* quantized;  // [M, K], with K padded to whole panels of 128
+  uint2* quantized;  // M rows, each with room for K values of bf16 in whole lines of 128 bytes
   u16* row_factors;  // [M]: the bf16 power of two that multiplies each row of `quantized`
-  u8* bases;         // [N]: the base scale byte of each weight row, as `ByteFormat` takes it
-  u8* misfits;       // a flag for each block of this grid, then zeros up to a multiple of 16
-  u32 n;
+  u8* bases;         // [E, N]: the base scale byte of each weight row, as `ByteFormat` takes it
+  // Sixteen zeros for `requantize` to count in, a flag for each block of this grid that says
+  // whether it found a misfit, and zeros up to a multiple of 16.
+  u8* survey;
+  u32 m, n;
+  Stack stack;
 };
 
 constexpr bool INTEGER = ACTIVATIONS == MXFP4;
 constexpr u32 SPAN = ByteFormat<INTEGER>::SPAN, BLOCKS = K / 32;
-constexpr u32 PADDED_WORDS = ceil_div(K, 128) * 16;
+// In words of eight values. Zeros follow a row up to the end of the longest step, or of its room.
+constexpr u32 PITCH = ceil_div(K, 64) * 16;
+constexpr u32 PADDED_WORDS = ceil_div(K, 512) * 64 < PITCH ? ceil_div(K, 512) * 64 : PITCH;
 // Exponent fields stay within these, so that no product of a sum and the two factors leaves fp32.
 constexpr u32 LOWEST = 127 - 48, HIGHEST = 127 + 40;
 
@@ -49,53 +55,92 @@ struct Extremes {
   }
 };
 
-DEVICE bool survey_weights(const Arguments& args, u32 first_row) {
+// Store a row's base, and say whether it is a misfit. Eight neighbouring threads share a row.
+DEVICE bool settle_row(const Arguments& args, u32 row, u32 low, u32 high) {
+  const u32 base = max(high, LOWEST + SPAN) - SPAN;
+  if (row >= args.n) return false;
+  if (threadIdx.x % 8 == 0) args.bases[row] = base;
+  bool misfit = high > HIGHEST;
+  // A block of zeros usually has scale byte 0, and is exact whatever the base.
+  if (RARELY(low < base)) {
+#pragma unroll 1
+    for (u32 block = threadIdx.x % 8; block < BLOCKS && !misfit; block += 8)
+      misfit = scale_at(args, row, block) < base && !is_zero_block(args, row, block);
+  }
+  return misfit;
+}
+
+DEVICE bool survey_shuffled(const Arguments& args, u32 first_row) {
+  static_assert(!SHUFFLED || SURVEY_ROWS == 32);
   __shared__ u32 lows[32], highs[32];
   const u32 i = threadIdx.x;
   if (i < 32) lows[i] = 255, highs[i] = 0;
   Extremes extremes;
-  if (SHUFFLED) {
-    const u32* words = reinterpret_cast<const u32*>(args.scales) + u64(first_row) * SCALE_TILES * 2;
+  const u32* words = reinterpret_cast<const u32*>(args.scales) + u64(first_row) * SCALE_TILES * 2;
 #pragma unroll 8
-    for (u32 tile = i / 64; tile < SCALE_TILES; tile += THREADS / 64) {
-      const u32 word = words[tile * 64 + i % 64], block = tile * 8 + i / 16 % 4;
-      if (BLOCKS % 8 == 0 || block < BLOCKS) extremes.add(word);
-      if (BLOCKS % 8 == 0 || block + 4 < BLOCKS) extremes.add(word >> 16);
-    }
-  } else {
-    const u8* row = args.scales + u64(min(first_row + i / 8, args.n - 1)) * BLOCKS;
-    if (BLOCKS % 16 == 0) {
-#pragma unroll 4
-      for (u32 at = i % 8; at < BLOCKS / 16; at += 8) {
-        const uint4 word = reinterpret_cast<const uint4*>(row)[at];
-        const u32 quads[4] = {word.x, word.y, word.z, word.w};
-        UNROLL for (u32 quad : quads)
-          extremes.add(quad), extremes.add(quad >> 16);
-      }
-    } else {
-#pragma unroll 8
-      for (u32 at = i % 8; at < BLOCKS; at += 8)
-        extremes.add(row[at] * 0x101);
-    }
+  for (u32 tile = i / 64; tile < SCALE_TILES; tile += THREADS / 64) {
+    const u32 word = words[tile * 64 + i % 64], block = tile * 8 + i / 16 % 4;
+    if (BLOCKS % 8 == 0 || block < BLOCKS) extremes.add(word);
+    if (BLOCKS % 8 == 0 || block + 4 < BLOCKS) extremes.add(word >> 16);
   }
   __syncthreads();
   UNROLL for (u32 half = 0; half < 2; ++half) {
-    const u32 r = SHUFFLED ? i % 16 + 16 * half : i / 8;
-    atomicMin(lows + r, extremes.low >> 16 * half & 0xFF);
-    atomicMax(highs + r, extremes.high >> 16 * half & 0xFF);
+    atomicMin(lows + i % 16 + 16 * half, extremes.low >> 16 * half & 0xFF);
+    atomicMax(highs + i % 16 + 16 * half, extremes.high >> 16 * half & 0xFF);
   }
   __syncthreads();
+  return settle_row(args, first_row + i / 8, lows[i / 8], highs[i / 8]);
+}
 
-  const u32 r = i / 8, row = first_row + r, base = max(highs[r], LOWEST + SPAN) - SPAN;
-  if (row >= args.n) return false;
-  if (i % 8 == 0) args.bases[row] = base;
-  bool misfit = highs[r] > HIGHEST;
-  // A block of zeros usually has scale byte 0, and is exact whatever the base.
-  if (RARELY(lows[r] < base)) {
-    for (u32 block = i % 8; block < BLOCKS && !misfit; block += 8)
-      misfit = scale_at(args, row, block) < base && !is_zero_block(args, row, block);
+// Add piece `at` of a row of scales. Pieces are as wide as the rows' alignment allows.
+constexpr u32 PIECE = BLOCKS % 16 == 0 ? 16 : BLOCKS % 2 == 0 ? 2 : 1, PIECES = BLOCKS / PIECE;
+
+DEVICE void add_piece(Extremes& extremes, const u8* row, u32 at) {
+  if (PIECE == 1) return extremes.add(row[at] * 0x101);
+  if (PIECE == 2) return extremes.add(reinterpret_cast<const u16*>(row)[at]);
+  const uint4 word = reinterpret_cast<const uint4*>(row)[at];
+  const u32 quads[4] = {word.x, word.y, word.z, word.w};
+  UNROLL for (u32 quad : quads)
+    extremes.add(quad), extremes.add(quad >> 16);
+}
+
+DEVICE bool survey_standard(const Arguments& args, u32 first_row) {
+  constexpr u32 SETS = SURVEY_ROWS / 32;
+  const u32 row = first_row + threadIdx.x / 8;
+  Extremes extremes[SETS];
+#pragma unroll(PIECE == 16 ? ceil_div(4, SETS) : 8 / SETS)
+  for (u32 first = 0; first < PIECES; first += 8) {
+    UNROLL for (u32 set = 0; set < SETS; ++set) {
+      const u8* const scales = args.scales + u64(min(row + 32 * set, args.n - 1)) * BLOCKS;
+      add_piece(extremes[set], scales, min(first + threadIdx.x % 8, PIECES - 1));
+    }
+  }
+  bool misfit = false;
+  UNROLL for (u32 set = 0; set < SETS; ++set) {
+    // The lowest is complemented, so that one maximum finds both.
+    const u32 low = extremes[set].low ^ 0xFF * BOTH, high = extremes[set].high;
+    u32 both = __vmaxu2(__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632));
+    UNROLL for (u32 distance = 1; distance < 8; distance *= 2)
+      both = __vmaxu2(both, __shfl_xor_sync(ALL_LANES, both, distance));
+    misfit |= settle_row(args, row + 32 * set, ~both & 0xFF, both >> 16);
   }
   return misfit;
+}
+
+// The same for one weight of a stack. A weight that has no rows of x is not read.
+DEVICE bool survey_stack(Arguments args, u32 group, u32 first_row) {
+  const int end = min(args.stack.ends[group], int(args.m));
+  if (end <= int(end_of_groups(args.stack, group, args.m))) return false;
+  const u64 rows_before = u64(group) * args.n;
+  args.codes += rows_before * BLOCKS, args.scales += rows_before * BLOCKS,
+      args.bases += rows_before;
+  return survey_standard(args, first_row);
+}
+
+DEVICE bool survey(const Arguments& args, u32 index) {
+  const u32 of_each = ceil_div(args.n, SURVEY_ROWS);
+  if (GROUPED) return survey_stack(args, index / of_each, index % of_each * SURVEY_ROWS);
+  return SHUFFLED ? survey_shuffled(args, index * 32) : survey_standard(args, index * SURVEY_ROWS);
 }
 
 // ---- Activations ----
@@ -123,7 +168,7 @@ DEVICE u32 to_int8x4(const u32* pairs, float inverse) {
 
 DEVICE bool quantize_row(const Arguments& args, u32 index) {
   Row row = {args.x + u64(index) * ROW_WORDS};
-  uint2* const target = args.quantized + u64(index) * PADDED_WORDS;
+  uint2* const target = args.quantized + u64(index) * PITCH;
   const float peak = row.find_peak();
   u32 factor;  // its bits
   bool misfit;
@@ -145,6 +190,9 @@ DEVICE bool quantize_row(const Arguments& args, u32 index) {
     const float power = fp8_factor(peak);
     factor = __float_as_uint(power);
     misfit = peak != 0 && (factor >> 23 < LOWEST || factor >> 23 > HIGHEST);
+    // A row of no group gives zeros, whatever it holds.
+    if (GROUPED && RARELY(misfit) && index >= end_of_groups(args.stack, args.stack.groups, args.m))
+      misfit = false, factor = 0;
     const auto quad = [&](u32 low, u32 high) {
       return to_e4m3x2<HALF_X>(low, power) | u32(to_e4m3x2<HALF_X>(high, power)) << 16;
     };
@@ -158,10 +206,11 @@ DEVICE bool quantize_row(const Arguments& args, u32 index) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_narrow(const Arguments args) {
   let_next_kernel_start();
-  const u32 surveys = ceil_div(args.n, 32), index = blockIdx.x;
+  const u32 index = blockIdx.x, surveys = gridDim.x - args.m;
   wait_for_previous_kernel();
-  const bool misfit = __syncthreads_or(index < surveys ? survey_weights(args, index * 32)
-                                                       : quantize_row(args, index - surveys));
-  if (threadIdx.x == 0) args.misfits[index] = misfit;
-  if (index == 0 && threadIdx.x < -gridDim.x % 16) args.misfits[gridDim.x + threadIdx.x] = 0;
+  const bool misfit =
+      __syncthreads_or(index < surveys ? survey(args, index) : quantize_row(args, index - surveys));
+  if (threadIdx.x == 0) args.survey[16 + index] = misfit;
+  if (index == 0 && threadIdx.x < 16 + -gridDim.x % 16)
+    args.survey[threadIdx.x + (threadIdx.x < 16 ? 0 : gridDim.x)] = 0;
 }

@@ -2,9 +2,9 @@
 #pragma once
 #include "numbers.cuh"
 
-// The bias of an even column and the next, as a pair. It is zero if there is none.
+// The bias of an even column and the next, as a pair. It is zero past N.
 DEVICE u32 load_bias(const u16* bias, u32 column, u32 n) {
-  if (!bias || column >= n) return 0;
+  if (column >= n) return 0;
   if (ALIGNED_N) return *reinterpret_cast<const u32*>(bias + column);
   return bias[column] | (column + 1 < n ? bias[column + 1] << 16 : 0);
 }

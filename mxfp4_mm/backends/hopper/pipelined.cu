@@ -18,7 +18,7 @@
 // take 0.9 µs longer (measured on an H100).
 struct Arguments {
   TensorMap a_map;
-  const u8 *codes, *scales;
+  const u8 *a, *codes, *scales;
   u16* out;
   u32 m, n;
 };
@@ -71,7 +71,8 @@ struct Producer {
     const u32 bytes = K % STEP ? min(GROUP_BYTES, K * 8 - at * GROUP_BYTES) : GROUP_BYTES;
     if (elect_one_lane()) {
       barrier_expect(fetched, A_BYTES);
-      copy_box_3d(block.base + stage * A_BYTES, args.a_map, block.first_row, at * PANELS, fetched);
+      copy_box_3d(block.base + stage * A_BYTES, args.a_map, 0, block.first_row, at * PANELS,
+                  fetched);
       barrier_expect(ready, GROUPS * bytes + SCALE_BYTES);
       const u32 last_group = args.n / 16 - 1;
       UNROLL for (u32 i = 0; i < GROUPS; ++i) {
@@ -102,6 +103,17 @@ struct Producer {
     sync_some<32>();
     wait_for_previous_kernel();
     if (block.steps) fetch(0);
+  }
+
+  // The blocks that share rows of A each bring a few lines of its next steps into L2. Otherwise
+  // those would queue behind the weights.
+  DEVICE void prefetch_a(u32 lane) const {
+    constexpr u32 LINES = 8;
+    const u32 line = blockIdx.y * LINES + lane, row = block.first_row + line % TILE_M;
+    const u32 panel = (block.first_step + 1) * PANELS + line / TILE_M;
+    const u32 end = min((block.first_step + block.steps) * PANELS, K / 64);
+    if (lane < LINES && row < args.m && panel < end)
+      prefetch(args.a + (row * (K * 2) + panel * 128));
   }
 
   // Two consumers, who would otherwise be idle, take turns at the other steps that fit the ring.
@@ -217,7 +229,7 @@ struct Consumer {
       wgmma_begin();
       UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         const u32 *upper = w[i / 2][0] + i % 2 * 2, *lower = w[i / 2][1] + i % 2 * 2;
-        wgmma(sums, upper, lower, panels + (p * TILE_M * 8 + first % 2 * 4 + i * 2));
+        wgmma<16>(sums, upper, lower, panels + (p * TILE_M * 8 + first % 2 * 4 + i * 2));
       }
       wgmma_commit();
     }
@@ -323,6 +335,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   if (warp == WARPS - 1) {
     producer.start();
   } else {
+    if (warp == WARPS - 2) producer.prefetch_a(lane);
 #pragma unroll 1
     for (u32 step = 1 + warp; step < FIRST_STEPS; step += WARPS - 1)
       producer.init_barriers(step);

@@ -29,6 +29,7 @@ DEVICE u64 x_descriptor(u32 address_in_words) {
 
 // Add the product over 32 bytes of each row of x to `d`. `upper` and `lower` are two registers of
 // each of the lane's two weight rows.
+template <u32 BITS>
 DEVICE void wgmma(float (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
 #define SUM(i) "+f"(d[i])
   if constexpr (BITS == 16) {
@@ -39,6 +40,7 @@ DEVICE void wgmma(float (&d)[TILE_M / 2], const u32* upper, const u32* lower, u6
 #undef SUM
 }
 
+template <u32 BITS>
 DEVICE void wgmma(int (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
 #define SUM(i) "+r"(d[i])
   WGMMA("k32.s32.s8.s8", ", 1");

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mxfp4_mm.errors import InputError
+from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import MI355X, Capabilities
@@ -45,13 +45,7 @@ class FusedConfig:
     store_cache_hint: str = ""  # and for stores
 
     def __post_init__(self) -> None:
-        for name, choices in _FUSED_CHOICES.items():
-            value = getattr(self, name)
-            if type(value) is not type(choices[0]) or value not in choices:
-                expected = f"one of {choices}"
-                if isinstance(choices, range):
-                    expected = f"an integer from {choices[0]} to {choices[-1]}"
-                raise InputError(f"{name}: expected {expected}, got {value!r}")
+        require_choices(self, **_FUSED_CHOICES)
         # Far beyond any GPU's registers, the compiler takes minutes and then spills.
         if (size := fused_thread_bytes(vars(self))) > 4096:
             raise InputError(

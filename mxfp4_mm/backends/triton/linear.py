@@ -25,10 +25,11 @@ class TritonLinear:
 
     def _quantize(self, x: torch.Tensor, warmup: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Without a scaled matrix instruction, the FP8 values go to the bf16 one."""
-        (m, k), is_scaled = x.shape, self.gpu.scaled_matrix
+        k, is_scaled = self.problem.k, self.gpu.scaled_matrix
+        m = x.numel() // k
         values = torch.empty_like(x, dtype=torch.float8_e4m3fn if is_scaled else torch.bfloat16)
         scales = x.new_empty(m, dtype=torch.uint8) if is_scaled else None
-        arguments = x, values, scales, m, k, 1024
+        arguments = x, values, scales, k, 1024
         fp8_quantize_kernel.run(*arguments, grid=(m,), warmup=warmup, enable_fp_fusion=False)
         return values, scales
 
@@ -42,8 +43,9 @@ class TritonLinear:
         ends: torch.Tensor | None = None,
         warmup: bool = False,
     ) -> torch.Tensor:
-        (m, k), n, operation = x.shape, self.problem.n, self.problem.operation
-        out = x.new_empty((m, n)) if out is None else out
+        n, k, operation = self.problem.n, self.problem.k, self.problem.operation
+        m = x.numel() // k
+        out = x.new_empty((*x.shape[:-1], n)) if out is None else out
         x, x_scales = self._quantize(x, warmup) if operation.activations == "fp8" else (x, None)
         rows, columns = next(tile for most, tile in _TILES if m <= most * operation.groups)
         # Each weight may end in a tile that is partly empty.

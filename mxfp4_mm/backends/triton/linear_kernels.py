@@ -11,12 +11,11 @@ def _tl_maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit
 def fp8_quantize_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    m: tl.tensor,
     K: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:

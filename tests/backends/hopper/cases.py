@@ -12,20 +12,21 @@ from mxfp4_mm.harness.oracle import exact_activations
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
 
 MODES = ("task", "bf16", "fp8", "mxfp4")
+GROUPED_MODES = tuple(f"grouped {mode}" for mode in MODES[1:])
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def product_of(mode: str, n: int, k: int, half: bool = False) -> Product:
+def product_of(mode: str, n: int, k: int, half: bool = False, groups: int = 5) -> Product:
     """In the task's mode, sizes are rounded up to what its layout takes."""
     if mode == "task":
         return Product(n + -n % 16, k + -k % 64)
-    return Product(n, k, mode, shuffled=False, half=half)
+    return Product(n, k, mode.split()[-1], False, half, groups * (mode in GROUPED_MODES))
 
 
 def choosable(product: Product) -> list[HopperConfig]:
     """The variants that the selection may choose at this K, for some M."""
-    small = product._replace(n=16)
-    return [c for c in variants_of(product) if is_eligible(c, small, c.tile_m)]
+    small, groups = product._replace(n=16), max(product.groups, 1)
+    return [c for c in variants_of(product) if is_eligible(c, small, c.tile_m * groups)]
 
 
 def exact_fp8(x: torch.Tensor) -> torch.Tensor:
@@ -46,6 +47,7 @@ class Case(NamedTuple):
     codes: torch.Tensor
     scales: torch.Tensor
     bias: torch.Tensor | None
+    ends: torch.Tensor | None = None
 
     def weight(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.product.shuffled:
@@ -55,10 +57,10 @@ class Case(NamedTuple):
     def run(self, config: HopperConfig) -> torch.Tensor:
         from mxfp4_mm.backends.hopper.launch import bind_multiply
 
-        given = self.x, *self.weight(), self.bias
+        out = self.x.new_full((len(self.x), self.product.n), torch.nan).cuda()
+        given = self.x, *self.weight(), self.bias, out, self.ends
         operands = [None if each is None else each.cuda() for each in given]
-        out = torch.full((len(self.x), self.product.n), torch.nan, dtype=self.x.dtype).cuda()
-        addresses = [0 if each is None else each.data_ptr() for each in (*operands, out)]
+        addresses = [0 if each is None else each.data_ptr() for each in operands]
         multiply = bind_multiply(config, self.product, out.device.index)
         multiply(torch.cuda.current_stream().cuda_stream, len(self.x), *addresses)
         return out.to(self.x.device)
@@ -75,6 +77,8 @@ class Case(NamedTuple):
 
     def assert_right(self, result: torch.Tensor) -> None:
         """Allow one rounding of the result, and the error of the sums."""
+        if self.ends is not None:
+            return self._assert_each_group_right(result)
         x, weights = self.exact_operands()
         exact = x @ weights.T + (0 if self.bias is None else self.bias.double())
         # Each instruction cuts the sum so far short: to 24 bits, once for every 16 products, or on
@@ -89,13 +93,25 @@ class Case(NamedTuple):
         right = torch.where(exact.to(result.dtype).isfinite(), shares <= 1, ~result.isfinite())
         assert right.all(), f"{(~right).nonzero()[:3].tolist()}: {shares[~right][:3]} of the limit"
 
+    def _assert_each_group_right(self, result: torch.Tensor) -> None:
+        start = 0
+        for e, end in enumerate(self.ends.clamp(max=len(self.x)).tolist()):
+            if end > start:
+                bias = None if self.bias is None else self.bias[e]
+                own = Case(self.product, self.x[start:end], self.codes[e], self.scales[e], bias)
+                own.assert_right(result[start:end])
+                start = end
+        assert (result[start:] == 0).all()
+
 
 def random_case(product: Product, m: int, seed: int = 0, device: str = "cuda") -> Case:
-    """Standard normal values, with a bias in the standard layout."""
+    """Standard normal values, with a bias in the standard layout, and uneven groups in a stack."""
     generator = torch.Generator(device).manual_seed(seed)
     n, k, dtype = product.n, product.k, torch.float16 if product.half else torch.bfloat16
-    x, w, bias = (
-        torch.randn(size, generator=generator, device=device) for size in ((m, k), (n, k), (n,))
-    )
+    stack = (product.groups,) if product.groups else ()
+    sizes = (m, k), (*stack, n, k), (*stack, n)
+    x, w, bias = (torch.randn(size, generator=generator, device=device) for size in sizes)
     own_bias = None if product.shuffled else (bias * 16).to(dtype)
-    return Case(product, x.to(dtype), *quantize(w.bfloat16()), own_bias)
+    weight = (each.view(*stack, n, -1) for each in quantize(w.bfloat16().view(-1, k)))
+    ends = torch.randint(m + 1, stack, generator=generator, device=device).int().sort().values
+    return Case(product, x.to(dtype), *weight, own_bias, ends if stack else None)

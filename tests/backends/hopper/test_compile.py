@@ -10,7 +10,7 @@ from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import best_config, bucket_of
 from mxfp4_mm.shapes import TASK_SHAPES
-from tests.backends.hopper.cases import MODES, choosable, product_of
+from tests.backends.hopper.cases import GROUPED_MODES, MODES, choosable, product_of
 
 pytest.importorskip("cuda.bindings", reason="needs cuda-bindings: the nvrtc extra")
 
@@ -31,7 +31,7 @@ def complaints(configs, product):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, *GROUPED_MODES])
 @pytest.mark.parametrize(("n", "k", "half"), [(4096, 4096, False), (2881, 2880, True)])
 def test_every_variant_compiles_cleanly(mode, n, k, half):
     product = product_of(mode, n, k, half)

@@ -30,8 +30,8 @@ def load_variants(product):
     load_kernels(builds, torch.cuda.current_device(), None)
 
 
-def variants(sizes):
-    products = [product_of(mode, *size) for mode in MODES for size in sizes]
+def variants(sizes, modes=MODES):
+    products = [product_of(mode, *size) for mode in modes for size in sizes]
     return [
         pytest.param(product, config, id=f"{product.mode}-{product.k}-{config}")
         for product in products
@@ -134,13 +134,13 @@ def test_a_call_waits_for_what_the_one_before_it_writes(mode, config, written):
     reader = bind_multiply(config, second.product, out.device.index)
 
     def read(stream):
-        reader(stream, 32, *(each.data_ptr() for each in addresses), 0, out.data_ptr())
+        reader(stream, 32, *(each.data_ptr() for each in addresses), 0, out.data_ptr(), 0)
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         stream = torch.cuda.current_stream().cuda_stream
         target.zero_()
         inputs = (each.data_ptr() for each in (first.x, *first.weight()))
-        writer(stream, 32, *inputs, 0, target.data_ptr())
+        writer(stream, 32, *inputs, 0, target.data_ptr(), 0)
         read(stream)
     graph.replay()
     overlapped = out.clone()
@@ -165,7 +165,10 @@ def test_configurations_of_released_tuning_tables_run(fields):
 
 
 def test_the_documented_way_to_make_a_tensor_map(monkeypatch):
+    from mxfp4_mm.backends.hopper.driver import map_encoder
+
     monkeypatch.setattr("mxfp4_mm.backends.hopper.driver._address_is_first_word", lambda: False)
+    monkeypatch.setattr("mxfp4_mm.backends.hopper.launch.map_encoder", map_encoder.__wrapped__)
     case = random_case(product_of("bf16", 532, 4096), 300)
     case.assert_right(case.run(TiledConfig(128, 128)))
 
@@ -176,6 +179,30 @@ def test_the_documented_way_to_make_a_tensor_map(monkeypatch):
 def test_long_k_and_large_grids(shape):
     inputs = operands(*shape)
     assert_right(gemm(*inputs), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("config", "m", "k"),
+    [
+        (EIGHT_BITS, 3000, 2912),
+        (TiledConfig(64, 64, 8, teams=2, split=2, step=256), 3000, 2912),
+        (TiledConfig(64, 64, 8), 20, 128),
+    ],
+    ids=str,
+)
+def test_calls_on_two_streams_leave_the_8_bit_path_side_by_side(config, m, k):
+    """A block must wait for the bf16 x that others write, but never for one that has no SM yet."""
+    case = random_case(product_of("fp8", 4100, k), m)
+    case.scales[-1, -1] = 90
+    expected = case.run(config)
+    case.assert_right(expected)
+    torch.cuda.synchronize()
+    streams, results = [torch.cuda.Stream() for _ in range(2)], []
+    for stream in streams * 10:
+        with torch.cuda.stream(stream):
+            results.append(case.run(config))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)
 
 
 def test_outliers_keep_the_tasks_tolerance_at_large_m():

@@ -7,6 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mxfp4_mm import MXFP4Weight, precompile
+from mxfp4_mm.target import target_of
 from tests.backends.hopper.cases import product_of, random_case
 
 pytestmark = pytest.mark.hopper
@@ -17,8 +19,7 @@ ACTIVATIONS = ("bf16", "fp8", "mxfp4")
 def run(case, out=None):
     from mxfp4_mm.backends.hopper.linear import bind_linear
 
-    n, k, activations, *_ = case.product
-    bound = bind_linear(n, k, activations, case.x.dtype, case.bias is not None, case.x.device)
+    bound = bind_linear(case.product, target_of(case.x.device))
     return bound(case.x, case.codes, case.scales, case.bias, out)
 
 
@@ -44,14 +45,12 @@ def test_any_codes_and_spans_of_scales(activations, m, n, weight_span, x_span, s
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_precompiling_leaves_nothing_to_compile(activations, monkeypatch):
-    from mxfp4_mm.backends.hopper.linear import precompile_linear
-
-    precompile_linear([(4096, 4096, activations, torch.bfloat16, True)])
+    whole = random_case(product_of(activations, 4096, 4096), 2100)
+    precompile(MXFP4Weight.from_packed(whole.codes, whole.scales), activations=activations)
     monkeypatch.delattr("mxfp4_mm.backends.hopper.compiler.compile_cubin")
     monkeypatch.setattr(
         "mxfp4_mm.backends.hopper.compiler.cached_cubin", lambda *_, **__: pytest.fail("compiled")
     )
-    whole = random_case(product_of(activations, 4096, 4096), 2100)
     for m in (1, 5, 9, 17, 33, 50, 65, 100, 129, 200, 257, 400, 700, 1025, 2100):
         case = whole._replace(x=whole.x[:m])
         case.assert_right(run(case))

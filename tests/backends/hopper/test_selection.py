@@ -4,22 +4,24 @@ import itertools
 
 import pytest
 
-from benchmarks.candidates import SHAPES
+from benchmarks.candidates import cells_of
 from mxfp4_mm import InputError
 from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
-from mxfp4_mm.backends.hopper.fitted import VARIANTS
+from mxfp4_mm.backends.hopper.fitted import VARIANTS, WINNERS
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import (
     best_config,
     bucket_of,
+    ranked_configs,
     reachable_configs,
     refusal_of,
     variants_of,
     with_ring,
 )
-from tests.backends.hopper.cases import MODES, product_of
+from tests.backends.hopper.cases import GROUPED_MODES, MODES, product_of
 
 SMS = 132
+ALL_MODES = (*MODES, *GROUPED_MODES)
 
 
 @pytest.mark.parametrize(
@@ -40,21 +42,36 @@ SMS = 132
         ("fp8", (128, 14336, 4096), "tiled 128x128 8-bit"),
         ("fp8", (1024, 4096, 14336), "tiled 256x128 8-bit"),
         ("mxfp4", (1024, 4096, 4096), "tiled 256x128"),
+        ("bf16", (1, 14336, 4096), "direct 8x32"),
+        ("grouped bf16", (4, 5760, 2880), "direct 8x32"),
+        ("grouped fp8", (4096, 5760, 2880), "tiled 160x128 8-bit"),
     ],
     ids=str,
 )
 def test_the_selection_picks_the_kernels_that_were_timed(mode, shape, kernel):
     m, n, k = shape
-    assert str(best_config(product_of(mode, n, k), bucket_of(m), SMS)) == kernel
+    assert str(best_config(product_of(mode, n, k, groups=32), bucket_of(m), SMS)) == kernel
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_measured_winners_count_only_on_a_gpu_of_their_size(mode, monkeypatch):
+    def chosen():
+        products = ((product_of(mode, n, k, groups=e), m) for m, n, k, e in WINNERS[mode])
+        return [repr(ranked_configs(product, m, SMS)[0]) for product, m in products]
+
+    winners = [repr(with_ring(config, key[2])) for key, config in WINNERS[mode].items()]
+    assert chosen() == winners
+    monkeypatch.setattr("mxfp4_mm.backends.hopper.selection.MEASURED_SMS", 114)
+    assert not [name for name, winner in zip(chosen(), winners, strict=True) if name == winner]
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
 def test_every_variant_is_the_choice_on_a_shape_that_it_was_fitted_to(mode):
     """The fit keeps no others, so this fails if an estimate has been damaged."""
     unchosen = set(VARIANTS[mode])
-    for (n, k), ms in SHAPES.items():
-        chosen = {best_config(product_of(mode, n, k), bucket_of(m), SMS) for m in ms}
-        unchosen = {config for config in unchosen if with_ring(config, k) not in chosen}
+    for product, ms in cells_of(mode).items():
+        chosen = {best_config(product, bucket_of(m, product.groups), SMS) for m in ms}
+        unchosen = {config for config in unchosen if with_ring(config, product.k) not in chosen}
     assert not unchosen
 
 
@@ -64,19 +81,19 @@ def test_every_m_is_near_its_bucket_and_there_are_few():
     assert len({*buckets.values(), bucket_of(2**31)}) < 140
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ALL_MODES)
 def test_precompiling_reaches_what_any_m_gets(mode):
     product = product_of(mode, 4096, 4096)
-    chosen = {best_config(product, bucket_of(m), SMS) for m in range(1, 20000)}
+    chosen = {best_config(product, bucket_of(m, product.groups), SMS) for m in range(1, 20000)}
     assert chosen == set(reachable_configs(product, SMS))
     assert len(chosen) <= 24
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ALL_MODES)
 def test_far_shapes_get_a_kernel_that_is_right_for_them(mode):
     for n, k, m in itertools.product((1, 10**6), (32, 2**18), (1, 9, 100, 300, 10**6)):
         product = product_of(mode, n, k)
-        assert refusal_of(best_config(product, bucket_of(m), SMS), product) is None
+        assert refusal_of(best_config(product, bucket_of(m, product.groups), SMS), product) is None
 
 
 def test_integer_sums_that_could_overflow_are_refused():

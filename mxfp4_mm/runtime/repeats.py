@@ -1,0 +1,96 @@
+"""The short way to a kernel, for a `linear` call whose operands are of a kind seen before.
+
+One comparison in torch's C++ stands in for all the checks, which would take as long as the launch.
+Only kinds of tensor are kept, never their contents or addresses. Every line here costs host time.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import is_grad_enabled
+
+from mxfp4_mm.internals import current_gpu, in_forward_mode, tensors_matcher
+from mxfp4_mm.problem import Linear
+from mxfp4_mm.runtime.variables import current_settings
+
+Tensor = torch.Tensor
+_MOST_KEYS, _MOST_KINDS = 4096, 8
+
+
+class _Kind(NamedTuple):
+    matches: Callable[..., bool]
+    run: Linear
+    gpu: int | None
+    most_elements: int  # of x
+
+
+_KINDS: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
+
+
+def repeat_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    ends: Tensor | None,
+    k: int,
+    activations: str,
+) -> Tensor | None:
+    """The result, or None if the call must go the long way."""
+    tensors: Any = (x, codes, scales) if bias is None else (x, codes, scales, bias)
+    tensors = tensors if ends is None else (*tensors, ends)
+    key = (
+        current_settings(),
+        is_grad_enabled(),
+        k,
+        activations,
+        codes.numel(),
+        len(tensors),
+        ends is None,
+    )
+    for matches, run, gpu, most_elements in _KINDS.get(key, ()):
+        if not matches(*tensors):
+            continue
+        addresses = 0
+        for tensor in tensors:
+            addresses |= tensor.data_ptr()
+        is_ready = not addresses % 16 and x.is_contiguous() and 0 < x.numel() <= most_elements
+        if is_ready and (gpu is None or gpu == current_gpu()) and not in_forward_mode():
+            return run(x, codes, scales, bias, None, ends)
+        break
+    return None
+
+
+def remember_linear(
+    run: Linear,
+    most_elements: int,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    ends: Tensor | None,
+    k: int,
+    activations: str,
+) -> None:
+    """Note that `run` serves operands like these, which torch need not see, with any rows in x."""
+    tensors = [tensor for tensor in (x, codes, scales, bias, ends) if tensor is not None]
+    key = (
+        current_settings(),
+        is_grad_enabled(),
+        k,
+        activations,
+        codes.numel(),
+        len(tensors),
+        ends is None,
+    )
+    kinds = _KINDS.get(key, ())
+    is_plain = all(t.is_contiguous() and not t.is_neg() for t in tensors)
+    if not is_plain or any(kind.matches(*tensors) for kind in kinds):
+        return
+    if len(_KINDS) >= _MOST_KEYS:
+        _KINDS.clear()
+    new = _Kind(
+        tensors_matcher(*tensors), run, x.device.index if x.is_cuda else None, most_elements
+    )
+    _KINDS[key] = (new, *kinds[: _MOST_KINDS - 1])

@@ -1,0 +1,105 @@
+"""The short way for a repeated `linear` call serves only calls that the long way treats alike."""
+
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, UnsupportedError, grouped_linear, linear
+from tests.helpers import DEVICES
+
+EYE = MXFP4Weight.from_float(torch.eye(32))
+
+
+@pytest.fixture
+def x():
+    """Rows whose call is known already."""
+    rows = torch.randn(4, 32).bfloat16()
+    linear(rows, EYE)
+    return rows
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_other_rows_and_other_weights_of_the_kind_skip_the_checks(device, monkeypatch):
+    x, bias = torch.randn(2, 5, 32, device=device).bfloat16(), torch.ones(32, device=device)
+    linear(x, EYE.to(device), bias)
+    monkeypatch.delattr("mxfp4_mm.linear_ops.run_linear")
+    twice = MXFP4Weight.from_float(2 * torch.eye(32, device=device))
+    assert torch.equal(linear(x[1:, :3], twice, bias * 0), 2 * x[1:, :3])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_that_a_kernel_cannot_read_as_they_are_still_get_copied(device):
+    x, eye = torch.randn(4, 32, device=device).bfloat16(), EYE.to(device)
+    zeros, codes = x.new_zeros(33), eye.codes.new_empty(32 * 16 + 1)[1:].view(32, 16)
+    linear(x, eye, zeros[:32])
+    for rows in (x.T.contiguous().T, torch._neg_view(-x), torch.cat((zeros[:1], x.flatten()))[1:]):
+        for _ in range(2):
+            assert torch.equal(linear(rows.view(4, 32), eye, zeros[:32]), x)
+    assert torch.equal(
+        linear(x, MXFP4Weight(codes.copy_(eye.codes), eye.scales, 32), zeros[:32]), x
+    )
+    assert torch.equal(linear(x, eye, zeros[1:]), x)
+    assert linear(x[:0], eye, zeros[:32]).shape == (0, 32)
+
+
+def test_autograd_still_sees_the_call(x):
+    """Only our own rule gives the rounding to MXFP4 a derivative."""
+    leaf, call = x.clone().requires_grad_(), partial(linear, weight=EYE, activations="mxfp4")
+    with torch.no_grad():
+        call(leaf)
+    call(leaf).backward(3 * x)
+    assert torch.equal(leaf.grad, 3 * x)
+    call(x)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(call(forward_ad.make_dual(x, 2 * x))).tangent
+    assert torch.equal(tangent, 2 * x)
+
+
+def test_a_dispatch_mode_still_sees_the_call(x):
+    costs = {torch.ops.mxfp4_mm.linear: lambda *shapes, **more: 7}
+    with FlopCounterMode(display=False, custom_mapping=costs) as counter:
+        linear(x, EYE)
+    assert counter.get_total_flops() == 7
+
+
+def test_a_changed_variable_is_seen(x, monkeypatch):
+    monkeypatch.setenv("MXFP4_BACKEND", "aiter")
+    with pytest.raises(UnsupportedError):
+        linear(x, EYE)
+
+
+def test_a_layer_whose_parameters_change_shape_is_checked_again(x):
+    layer = MXFP4Linear.from_weight(EYE, activations="bf16")
+    layer(x)
+    layer.weight_scale.data = layer.weight_scale.data[:16]
+    with pytest.raises(InputError, match="scales: expected shape"):
+        layer(x)
+
+
+def test_ends_are_not_taken_for_a_bias(x):
+    stack, ends = MXFP4Weight.from_float(torch.eye(32)[None]), torch.tensor([4], dtype=torch.int32)
+    grouped_linear(x, stack, ends)
+    with pytest.raises(InputError, match="expected one matrix"):
+        linear(x, stack, ends)
+
+
+def test_the_limit_of_size_still_holds(monkeypatch):
+    monkeypatch.setattr("mxfp4_mm.runtime.linear.MAX_ELEMENTS", 4096)
+    weight = MXFP4Weight.from_float(torch.ones(5, 96))
+    linear(torch.ones(32, 96), weight)
+    with pytest.raises(InputError, match=r"fewer than 2\^31"):
+        linear(torch.ones(33, 96), weight)
+
+
+def test_no_tensor_is_kept():
+    x, weight = torch.ones(3, 160), MXFP4Weight.from_float(torch.ones(7, 160))
+    linear(x, weight)
+    references = [weakref.ref(tensor) for tensor in (x, weight.codes, weight.scales)]
+    del x, weight
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
