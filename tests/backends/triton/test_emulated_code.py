@@ -10,12 +10,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mxfp4_mm import MXFP4Weight
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.layouts import shuffled_scale_shape
 from mxfp4_mm.problem import Problem, Settings, TuningKey
+from mxfp4_mm.runtime.linear import linear_problem
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
 from mxfp4_mm.target import Target, target_of
+from tests.test_linear import assert_close, exact_grouped_linear
+from tests.test_linear import case as linear_case
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -39,6 +43,18 @@ CASES = [
     ("gfx942", "asm", RAGGED, None),
     ("gfx942", "default", Shape(300, 1008, 256), None),
 ]
+# M, N, K, the dtype and the ends of a stack: one for each of `linear`'s tiles.
+LINEARS = [
+    (5, 77, 352, torch.float16, None),
+    (70, 40, 96, torch.bfloat16, [30, 10, 61]),
+    (70, 130, 288, torch.bfloat16, None),
+]
+# What each format of activations must use on gfx950.
+INSTRUCTIONS = {
+    "bf16": ["v_cvt_scalef32_pk_bf16_fp4"],
+    "fp8": ["v_cvt_scalef32_pk_fp8_f32", "v_mfma_scale_f32"],
+    "mxfp4": ["v_cvt_scalef32_pk_fp4_bf16", "v_mfma_scale_f32"],
+}
 EMULATED = {
     "gfx950 fused 8x2112x7168": "2ac921a9a721eed4",
     "gfx950 fused 16x3072x1536": "516cde2b928a481b",
@@ -58,6 +74,12 @@ EMULATED = {
     "gfx950 default 300x1008x256": "e8f33a2fae029256",
     "gfx950 launch for aiter": "6816627c110bc1e9",
     "gfx950 example": "43daad477dd358f6",
+    "gfx950 linear bf16": "8abf6688e7b67d71",
+    "gfx950 linear fp8": "21ec99c5d20ffb1b",
+    "gfx950 linear mxfp4": "386733e4ecea6a41",
+    "gfx942 linear bf16": "ced06d61c506fa7e",
+    "gfx942 linear fp8": "00f416a9cec7643a",
+    "gfx942 linear mxfp4": "cb409d1d5c0516d3",
     "gfx942 fused 16x2112x7168": "1f8ec587db0b8030",
     "gfx942 fused 19x176x1856": "275a0069a68ce6f6",
     "gfx942 asm 19x176x1856": "766c5b3a14624838",
@@ -82,7 +104,7 @@ def meta_operands(m, n, k):
     )
 
 
-def digest_of_launches(monkeypatch, arch, call):
+def compile_launches(monkeypatch, arch, call):
     """Take Triton's own path from arguments to a kernel, with a driver that claims `arch`."""
     driver = SimpleNamespace(
         get_current_device=lambda: f"pretend {arch}",
@@ -100,7 +122,15 @@ def digest_of_launches(monkeypatch, arch, call):
     monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     call()
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return facts
+
+
+def digest_of(launches):
+    return hashlib.sha256(repr(launches).encode()).hexdigest()[:16]
+
+
+def digest_of_launches(monkeypatch, arch, call):
+    return digest_of(compile_launches(monkeypatch, arch, call))
 
 
 def assert_emulated(name, digest):
@@ -128,6 +158,40 @@ def test_the_launch_for_aiter_is_what_was_emulated(monkeypatch):
     a = torch.empty((33, 512), dtype=torch.bfloat16, device="meta")
     digest = digest_of_launches(monkeypatch, "gfx950", lambda: quantize_as_for_aiter(a))
     assert_emulated("gfx950 launch for aiter", digest)
+
+
+def run_linears(target, activations):
+    """Each result, and the operands that it came from."""
+    from mxfp4_mm.backends.triton.linear import TritonLinear
+
+    for m, n, k, dtype, ends in LINEARS:
+        x, w, bias = linear_case(m, n, k, dtype, experts=[len(ends)] if ends else ())
+        weight = MXFP4Weight.from_float(w).to(target.device)
+        problem = linear_problem(weight.codes, activations, dtype, True, Settings())
+        on_device = [t.to(target.device) for t in (x, bias, torch.tensor(ends or [0]).int())]
+        result = TritonLinear(problem._replace(target=target))(
+            on_device[0], weight.codes, weight.scales, on_device[1], None, ends and on_device[2]
+        )
+        yield result, (x, w, bias, ends)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", INSTRUCTIONS)
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
+def test_the_code_of_linear_is_what_was_emulated(monkeypatch, arch, activations):
+    target = Target(torch.device("meta"), "", arch, 256)
+    launches = compile_launches(monkeypatch, arch, lambda: list(run_linears(target, activations)))
+    used = [name for name in INSTRUCTIONS[activations] if name in repr(launches)]
+    assert used == (INSTRUCTIONS[activations] if arch == "gfx950" else [])
+    assert_emulated(f"{arch} linear {activations}", digest_of(launches))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activations", INSTRUCTIONS)
+def test_the_pinned_code_of_linear_is_right(activations):
+    for result, (x, w, bias, ends) in run_linears(target_of(torch.device("cuda", 0)), activations):
+        w, bias, ends = (w, bias, ends) if ends else (w[None], bias[None], [len(x)])
+        assert_close(result, exact_grouped_linear(x, w, bias, ends, activations))
 
 
 @pytest.mark.gpu
