@@ -17,7 +17,7 @@ from mxfp4_mm.backends.hopper import fitted
 from mxfp4_mm.backends.hopper.builds import builds_of
 from mxfp4_mm.backends.hopper.config import HopperConfig
 from mxfp4_mm.backends.hopper.product import Product
-from mxfp4_mm.backends.hopper.selection import bucket_of, costs_of
+from mxfp4_mm.backends.hopper.selection import bucket_of, costs_of, is_eligible
 from mxfp4_mm.files import write_atomically
 
 # A variant is dropped if that slows the geometric mean of the estimates' choices by less than the
@@ -46,14 +46,15 @@ Times = dict[HopperConfig, dict[Cell, float]]
 
 
 def read_sweep(path: Path) -> tuple[dict, dict[str, Times], Times]:
-    """The run's header, each mode's means of the cold time and the graph's, and the scored times."""
+    """The run's header, each mode's means of cold and graph times, and the task's scored times."""
     header, *records = map(json.loads, path.read_text().splitlines())
     known = {(mode, repr(config)): config for mode in CANDIDATES for config in CANDIDATES[mode]}
     times: dict[str, Times] = {mode: defaultdict(dict) for mode in CANDIDATES}
     scored: Times = defaultdict(dict)
     for record in records:
         product = Product(*record["product"])
-        if config := known.get((product.mode, record["config"])):
+        config = known.get((product.mode, record["config"]))
+        if config and is_eligible(config, product, record["m"]):
             launches = len(builds_of(config, product))
             time = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
             times[product.mode][config][product, record["m"]] = time
@@ -167,7 +168,9 @@ def main() -> None:
             weights = ", ".join(f"{weight:g}" for weight in fit.weights[index])
             variants.append(f"        {_source_of(fit.configs[index])}:\n            ({weights}),")
         for (p, m), config in fit.winners(kept):
-            winners.append(f"        {bucket_of(m, p.groups), p.n, p.k, p.groups}: {_source_of(config)},")
+            winners.append(
+                f"        {bucket_of(m, p.groups), p.n, p.k, p.groups}: {_source_of(config)},"
+            )
         variants.append("    },")
         winners.append("    },")
         losses = fit.losses(kept)

@@ -80,7 +80,9 @@ def _sweep_stack(product: Product, ms: Sequence[int]) -> Iterator[dict[str, Any]
         expected = Expected(x, weight, product.activations)
         columns = (torch.arange(n, device="cuda") + torch.repeat_interleave(counts[0])[:, None]) % n
 
-        def require(out: torch.Tensor, name: str, columns: Any = columns, of: Any = expected) -> None:
+        def require(
+            out: torch.Tensor, name: str, columns: Any = columns, of: Any = expected
+        ) -> None:
             of.require(out.gather(1, columns), name)
 
         inputs = [(stack[0], stack[1], ends.data_ptr()) for ends in routings]

@@ -131,7 +131,7 @@ def apply_linear(
     k: int,
     activations: str,
 ) -> Tensor:
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() and type(x) is Tensor:
         result = repeat_linear(x, codes, scales, bias, ends, k, activations)
         if result is not None:
             return result

@@ -11,7 +11,7 @@ import torch
 from torch import is_grad_enabled
 
 from mxfp4_mm.internals import current_gpu, in_forward_mode, tensors_matcher
-from mxfp4_mm.problem import Linear
+from mxfp4_mm.problem import Linear, Settings
 from mxfp4_mm.runtime.variables import current_settings
 
 Tensor = torch.Tensor
@@ -19,6 +19,8 @@ _MOST_KEYS, _MOST_KINDS = 4096, 8
 
 
 class _Kind(NamedTuple):
+    settings: Settings
+    has_grad: bool
     matches: Callable[..., bool]
     run: Linear
     gpu: int | None
@@ -40,17 +42,13 @@ def repeat_linear(
     """The result, or None if the call must go the long way."""
     tensors: Any = (x, codes, scales) if bias is None else (x, codes, scales, bias)
     tensors = tensors if ends is None else (*tensors, ends)
-    key = (
-        current_settings(),
-        is_grad_enabled(),
-        k,
-        activations,
-        codes.numel(),
-        len(tensors),
-        ends is None,
-    )
-    for matches, run, gpu, most_elements in _KINDS.get(key, ()):
-        if not matches(*tensors):
+    kinds = _KINDS.get((k, activations, codes.numel(), bias is None, ends is None), ())
+    for settings, has_grad, matches, run, gpu, most_elements in kinds:
+        if (
+            has_grad != is_grad_enabled()
+            or not matches(*tensors)
+            or settings is not current_settings()
+        ):
             continue
         addresses = 0
         for tensor in tensors:
@@ -75,22 +73,14 @@ def remember_linear(
 ) -> None:
     """Note that `run` serves operands like these, which torch need not see, with any rows in x."""
     tensors = [tensor for tensor in (x, codes, scales, bias, ends) if tensor is not None]
-    key = (
-        current_settings(),
-        is_grad_enabled(),
-        k,
-        activations,
-        codes.numel(),
-        len(tensors),
-        ends is None,
-    )
-    kinds = _KINDS.get(key, ())
-    is_plain = all(t.is_contiguous() and not t.is_neg() for t in tensors)
-    if not is_plain or any(kind.matches(*tensors) for kind in kinds):
+    if not all(tensor.is_contiguous() and not tensor.is_neg() for tensor in tensors):
         return
+    key = k, activations, codes.numel(), bias is None, ends is None
+    state, gpu = (current_settings(), is_grad_enabled()), x.device.index if x.is_cuda else None
+    others = [
+        kind for kind in _KINDS.get(key, ()) if kind[:2] != state or not kind.matches(*tensors)
+    ]
     if len(_KINDS) >= _MOST_KEYS:
         _KINDS.clear()
-    new = _Kind(
-        tensors_matcher(*tensors), run, x.device.index if x.is_cuda else None, most_elements
-    )
-    _KINDS[key] = (new, *kinds[: _MOST_KINDS - 1])
+    new = _Kind(*state, tensors_matcher(*tensors), run, gpu, most_elements)
+    _KINDS[key] = (new, *others[: _MOST_KINDS - 1])

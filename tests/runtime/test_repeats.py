@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, UnsupportedError, grouped_linear, linear
@@ -65,6 +66,14 @@ def test_a_dispatch_mode_still_sees_the_call(x):
     with FlopCounterMode(display=False, custom_mapping=costs) as counter:
         linear(x, EYE)
     assert counter.get_total_flops() == 7
+
+
+def test_tracing_with_symbolic_sizes_sees_the_call(x):
+    def call(x, codes, scales):
+        return linear(x, MXFP4Weight(codes, scales, 32))
+
+    graph = make_fx(call, tracing_mode="symbolic")(x, EYE.codes, EYE.scales)
+    assert "mxfp4_mm.linear" in graph.code
 
 
 def test_a_changed_variable_is_seen(x, monkeypatch):

@@ -112,6 +112,7 @@ def pipelined_build(config: PipelinedConfig, product: Product) -> Build:
         split=config.split,
         teams=config.teams,
         quantize_warps=config.round_warps,
+        aligned_n=True,
         step=config.step,
         stages=config.slots,
         **_wgmma_operands(config.tile_m),

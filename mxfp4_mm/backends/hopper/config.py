@@ -1,6 +1,5 @@
 """Configurations of the Hopper kernels. Tuning tables store their fields by name."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mxfp4_mm.errors import InputError, require_choices

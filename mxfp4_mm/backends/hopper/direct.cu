@@ -204,6 +204,14 @@ DEVICE void prefetch_weights(const Arguments& args, u32 first_column) {
   if (i * 64 < rows * BLOCKS) prefetch(args.scales + first_block + i * 64);
 }
 
+// The blocks each bring a few lines of x into L2, or else its later turns would queue behind the
+// weights. It pays only where x is cold and K is long, and ragged turns have no registers for it.
+DEVICE void prefetch_x(const Arguments& args) {
+  constexpr u32 LINES = 16;
+  const u32 word = ((blockIdx.y * gridDim.x + blockIdx.x) * LINES + threadIdx.x) * 8;
+  if (threadIdx.x < LINES && word < args.m * (K / 8)) prefetch(args.x + word);
+}
+
 // A block's place in the output. The last tile along N moves back to end at N, and leaves the
 // columns before `own_column` to others.
 struct Place {
@@ -242,8 +250,11 @@ DEVICE bool place_in_stack(Arguments& args, Place& place) {
 }
 
 extern "C" __global__ void
-#if SHUFFLED && K <= 64 * SPLIT * WARPS && THREADS <= 256 && TILE_M * TILE_N <= 1024
-__launch_bounds__(THREADS, 2)  // With one turn, the assembler does better with spare registers.
+// Left to itself, the assembler saves registers by putting off loads.
+#if THREADS > 512
+__launch_bounds__(THREADS, 1)
+#elif SHUFFLED && K <= 64 * SPLIT * WARPS && THREADS <= 256 && TILE_M * TILE_N <= 1024
+__launch_bounds__(THREADS, 2)
 #else
 __launch_bounds__(THREADS)
 #endif
@@ -262,6 +273,7 @@ __launch_bounds__(THREADS)
   const auto [first_row, own_column] = place;
   const u32 first_column = place.first_column(args.n);
   const Reader reader(args, first_row, first_column, rank * WARPS + warp, g, t);
+  if (SHUFFLED && SPLIT > 1 && STEPS % STRIDE == 0) prefetch_x(args);
   if (!GROUPED && !SHUFFLED) prefetch_weights(args, first_column);
   if (!GROUPED) wait_for_previous_kernel();
   Activations loaded[M_TILES];

@@ -15,6 +15,9 @@ from cuda.bindings import driver
 
 from mxfp4_mm.backends.hopper.compiler import Build, cached_cubins, checked
 
+# How many values of M each binding remembers. Any other costs a few microseconds more.
+KEPT_SIZES = 16384
+
 _THREAD = threading.local()
 _FUNCTIONS: dict[tuple[Build, int], Any] = {}
 _LOADING = threading.Lock()
@@ -126,9 +129,13 @@ def map_encoder(tensor: TensorMap) -> Callable[[int, int], Callable[[int], bytes
 
     The driver is called only for sizes that were not used lately.
     """
-    encode, pack, can_patch = _driver_encoder(tensor), _ADDRESS_AND_REST.pack, _address_is_first_word()
+    encode, pack, can_patch = (
+        _driver_encoder(tensor),
+        _ADDRESS_AND_REST.pack,
+        _address_is_first_word(),
+    )
 
-    @functools.lru_cache(maxsize=4096)
+    @functools.lru_cache(maxsize=KEPT_SIZES)
     def with_sizes(size: int, box_size: int) -> Callable[[int], bytes]:
         if not can_patch:
             return lambda address: encode(address, size, box_size)

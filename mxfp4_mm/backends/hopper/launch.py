@@ -14,6 +14,7 @@ from mxfp4_mm.backends.hopper.config import (
     TiledConfig,
 )
 from mxfp4_mm.backends.hopper.driver import (
+    KEPT_SIZES,
     Launch,
     TensorMap,
     launcher,
@@ -24,7 +25,12 @@ from mxfp4_mm.backends.hopper.driver import (
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import refusal_of
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.internals import allocate_on_gpu, borrow_on_gpu, current_stream_handle, give_back_on_gpu
+from mxfp4_mm.internals import (
+    allocate_on_gpu,
+    borrow_on_gpu,
+    current_stream_handle,
+    give_back_on_gpu,
+)
 from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Gemm
 
@@ -59,7 +65,9 @@ def _direct(config: DirectConfig, product: Product, launch: Launch) -> Multiply:
     if groups:  # whose tiles are numbered along x alone
         split, y, z = split * ceil_div(n, config.tile_n), 1, 1
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+    def multiply(
+        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
+    ) -> None:
         rows = _most_row_tiles(m, tile_m, groups) if groups else -(-m // tile_m)
         launch(stream, pack(x, codes, scales, bias, out, m, n, ends, groups), rows * split, y, z)
 
@@ -71,8 +79,16 @@ def _pipelined(config: PipelinedConfig, product: Product, launch: Launch) -> Mul
     panels = TensorMap((128, 1, k // 64), (2 * k, 128), (128, tile_m, config.step // 64))
     x_map, (y, z) = map_encoder(panels), _column_grid(n, config.tile_n)
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
-        launch(stream, pack(x_map(m, tile_m)(x), x, codes, scales, out, m, n), -(-m // tile_m) * split, y, z)
+    def multiply(
+        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
+    ) -> None:
+        launch(
+            stream,
+            pack(x_map(m, tile_m)(x), x, codes, scales, out, m, n),
+            -(-m // tile_m) * split,
+            y,
+            z,
+        )
 
     return multiply
 
@@ -105,7 +121,7 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
     columns = ceil_div(n, config.tile_n * config.multicast)
     most_clusters = 2**31 if config.exchanges else max(sms // config.cluster, 1)
 
-    @functools.lru_cache(maxsize=4096)
+    @functools.lru_cache(maxsize=KEPT_SIZES)
     def sizes_at(m: int) -> tuple[int, Callable[[int], bytes], bytes]:
         """The grid, the map of x, and the sizes in `Arguments`."""
         rows = _most_row_tiles(m, tile_m, groups)
@@ -136,7 +152,9 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
 def _after_quantizing(product: Product, quantize: Launch, then: Multiply) -> Multiply:
     k, by_rows, pack = product.k, product.activations == "fp8", _QUANTIZE.pack
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+    def multiply(
+        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
+    ) -> None:
         words = m * k // 8
         quantized = borrow_on_gpu(16 * words, stream)
         try:
@@ -150,10 +168,20 @@ def _after_quantizing(product: Product, quantize: Launch, then: Multiply) -> Mul
 
 def _eight_bit(product: Product, narrow: Launch, then: Callable[..., None]) -> Multiply:
     """`narrow.cu` describes the path. One temporary holds x, in either width, and the rest."""
-    n, groups, pack, row_bytes = product.n, product.groups, _NARROW.pack, round_up(2 * product.k, 128)
-    surveys, base_bytes = max(groups, 1) * ceil_div(n, survey_rows(product)), round_up(max(groups, 1) * n, 16)
+    n, groups, pack, row_bytes = (
+        product.n,
+        product.groups,
+        _NARROW.pack,
+        round_up(2 * product.k, 128),
+    )
+    surveys, base_bytes = (
+        max(groups, 1) * ceil_div(n, survey_rows(product)),
+        round_up(max(groups, 1) * n, 16),
+    )
 
-    def multiply(stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int) -> None:
+    def multiply(
+        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
+    ) -> None:
         misfit_words = (surveys + m + 15) // 16
         factors_at = m * row_bytes
         bases_at = factors_at + (m // 8 + 33) * 16  # with room for a ragged tile
@@ -207,7 +235,9 @@ def bind_gemm(
         out = allocate_on_gpu((m, n), strides, torch.bfloat16)
         use_context(device)
         codes, scales = b_shuffle.data_ptr(), b_scale_sh.data_ptr()
-        multiply(current_stream_handle(device), m, a.data_ptr(), codes, scales, 0, out.data_ptr(), 0)
+        multiply(
+            current_stream_handle(device), m, a.data_ptr(), codes, scales, 0, out.data_ptr(), 0
+        )
         return out
 
     return run

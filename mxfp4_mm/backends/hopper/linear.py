@@ -7,7 +7,7 @@ import torch
 
 from mxfp4_mm.backends.hopper.builds import builds_of
 from mxfp4_mm.backends.hopper.config import HopperConfig
-from mxfp4_mm.backends.hopper.driver import load_kernels, use_context
+from mxfp4_mm.backends.hopper.driver import KEPT_SIZES, load_kernels, use_context
 from mxfp4_mm.backends.hopper.launch import Multiply, bind_multiply
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import best_config, bucket_of, reachable_configs
@@ -27,7 +27,7 @@ def product_of(problem: LinearProblem) -> Product:
 
 @functools.lru_cache(maxsize=1024)
 def bind_linear(product: Product, target: Target, cache_dir: str | None = None) -> Linear:
-    """The call for one shape of weight, at every M. A kernel is compiled when an M first needs it."""
+    """The call for one shape of weight. A kernel is compiled when an M first needs it."""
     n, k, groups, index = product.n, product.k, product.groups, target.device.index
     dtype, row_strides = torch.float16 if product.half else torch.bfloat16, (n, 1)
 
@@ -35,7 +35,7 @@ def bind_linear(product: Product, target: Target, cache_dir: str | None = None) 
     def bind(config: HopperConfig) -> Multiply:
         return bind_multiply(config, product, index, cache_dir)
 
-    @functools.lru_cache(maxsize=4096)
+    @functools.lru_cache(maxsize=KEPT_SIZES)
     def choose(m: int) -> Multiply:
         return bind(best_config(product, bucket_of(m, groups), target.compute_units))
 

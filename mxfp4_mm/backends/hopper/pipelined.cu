@@ -11,6 +11,7 @@
 // The macros come from `pipelined_build` in builds.py.
 #include "async.cuh"
 #include "decode.cuh"
+#include "output.cuh"
 #include "quantize.cuh"
 #include "wgmma.cuh"
 
@@ -27,6 +28,10 @@ constexpr u32 M_TILES = TILE_M / 8, GROUPS = TILE_N / 16, PANELS = STEP / 64;
 constexpr u32 ALL_STEPS = (K + STEP - 1) / STEP, MAX_STEPS = (ALL_STEPS + SPLIT - 1) / SPLIT;
 // The warps that share K for a group of weight rows each finish an equal share of the rows of A.
 constexpr u32 PEERS = TEAMS * SPLIT, SHARE = M_TILES / PEERS;
+
+// A tile of scales covers 256 values. Where one warp takes both of its steps, they form a RUN, and
+// only the first brings the scales.
+constexpr u32 RUN = TEAMS == 1 && STEP == 128 && ALL_STEPS % (2 * SPLIT) == 0 ? 2 : 1;
 
 // If all steps fit the ring, the last warp fetches them before it takes its other role.
 constexpr bool REFILL = MAX_STEPS > STAGES;
@@ -69,17 +74,19 @@ struct Producer {
     const u32 ready = block.barrier(READY, step), fetched = block.barrier(FETCHED, step);
     const u32 stage = block.stage(step), at = block.first_step + step;
     const u32 bytes = K % STEP ? min(GROUP_BYTES, K * 8 - at * GROUP_BYTES) : GROUP_BYTES;
+    const bool has_scales = step % RUN == 0;
     if (elect_one_lane()) {
       barrier_expect(fetched, A_BYTES);
       copy_box_3d(block.base + stage * A_BYTES, args.a_map, 0, block.first_row, at * PANELS,
                   fetched);
-      barrier_expect(ready, GROUPS * bytes + SCALE_BYTES);
+      barrier_expect(ready, GROUPS * bytes + has_scales * SCALE_BYTES);
       const u32 last_group = args.n / 16 - 1;
       UNROLL for (u32 i = 0; i < GROUPS; ++i) {
         const u32 group = min(block.first_group + i, last_group);
         copy_bytes(block.base + CODES + stage * CODE_BYTES + i * GROUP_BYTES,
                    args.codes + (group * (K * 8) + at * GROUP_BYTES), bytes, ready);
       }
+      if (!has_scales) return;
       UNROLL for (u32 i = 0; i < GROUPS / 2; ++i) {
         const u32 pair = min(block.first_group / 2 + i, last_group / 2);
         copy_bytes(block.base + SCALES + stage * SCALE_BYTES + i * 256,
@@ -188,7 +195,7 @@ struct Consumer {
     uint2 scales[4];  // word c of each row holds the scales of blocks c and c + 4
   };
 
-  // Wait for a step, and say whether it has a large scale. All four warps of a warpgroup survey the
+  // Wait for a run, and say whether it has a large scale. All four warps of a warpgroup survey the
   // same bytes, because they must run the same wgmma instructions.
   DEVICE bool load(u32 step, Loaded& loaded) const {
     const u32 stage = block.stage(step);
@@ -202,7 +209,7 @@ struct Consumer {
   }
 
   template <bool ANY_RANGE>
-  DEVICE void multiply(u32 step, const Loaded& loaded, Sums& sums) const {
+  DEVICE void multiply(u32 step, u32 within_run, const Loaded& loaded, Sums& sums) const {
     const u32 stage = block.stage(step), at = block.first_step + step;
     const u64 panels = x_descriptor((block.base & 0x3FFFF) / 16 + stage * (A_BYTES / 16));
     u32 codes[PANELS][4] = {{loaded.codes[0], loaded.codes[1], loaded.codes[2], loaded.codes[3]}};
@@ -210,11 +217,12 @@ struct Consumer {
       const u32 p = first / 2;
       if (first % 2 == 0 && p + 1 < PANELS)
         load_matrices(codes[p + 1], codes_at + stage * CODE_BYTES + (p + 1) * 512);
-      if (first >= 2 * BATCH) wgmma_wait<1>();  // frees the registers of the batch before last
+      // This frees the registers of the batch before last.
+      if (first >= 2 * BATCH || !REFILL) wgmma_wait<1>();
       u32 w[BATCH][2][4];
       UNROLL for (u32 b = 0; b < BATCH; ++b) {
         const uint2 word = loaded.scales[(first + b) % 4];
-        const u32 upper_half = STEP == 256 ? p / 2 : at % 2;
+        const u32 upper_half = STEP == 256 ? p / 2 : RUN > 1 ? within_run : at % 2;
         u32 bytes = permute(word.x, word.y, selector + upper_half * 0x2222);
         // Past K, A is zero, but a padding scale of NaN would still get through.
         if (ANY_RANGE) bytes &= K % STEP == 0 || at * PANELS + p < K / 64 ? 0xFF * BOTH : 0;
@@ -233,23 +241,38 @@ struct Consumer {
       }
       wgmma_commit();
     }
+    // Unless its stage is needed again, a step runs on into the next.
+    if (REFILL) finish(sums), barrier_arrive(block.barrier(EMPTY, step));
+  }
+
+  static DEVICE void finish(Sums& sums) {
     wgmma_wait<0>();
     UNROLL for (float& sum : sums)
       pin(sum);
-    if (REFILL) barrier_arrive(block.barrier(EMPTY, step));
+  }
+
+  template <bool ANY_RANGE>
+  DEVICE void multiply_run(u32 step, Loaded& loaded, Sums& sums) const {
+    multiply<ANY_RANGE>(step, 0, loaded, sums);
+    if (RUN == 1) return;
+    block.wait(READY, step + 1);
+    load_matrices(loaded.codes, codes_at + block.stage(step + 1) * CODE_BYTES);
+    multiply<ANY_RANGE>(step + 1, 1, loaded, sums);
   }
 
   // The fast decoding serves until the first large scale.
   DEVICE void multiply_all(u32 team, Sums& sums) const {
     Loaded loaded;
     u32 step = team;
-#pragma unroll(REFILL ? 1 : 2)
-    for (; step < block.steps && !load(step, loaded); step += TEAMS)
-      multiply<false>(step, loaded, sums);
+#pragma unroll(REFILL ? 1 : 2 / RUN)
+    for (; step < block.steps && !load(step, loaded); step += TEAMS * RUN)
+      multiply_run<false>(step, loaded, sums);
+    finish(sums);
 #pragma unroll 1
-    for (; RARELY(step < block.steps); step += TEAMS) {
+    for (; RARELY(step < block.steps); step += TEAMS * RUN) {
       load(step, loaded);
-      multiply<true>(step, loaded, sums);
+      multiply_run<true>(step, loaded, sums);
+      finish(sums);
     }
   }
 };
@@ -299,19 +322,17 @@ DEVICE void exchange_sums(const Block& block, u32 team, u32 group, u32 lane, con
   }
 }
 
+// WHOLE says that all of the rows lie within M.
+template <bool WHOLE>
 DEVICE void store_sums(u16* out, u32 m, u32 n, u32 first_row, u32 first_column, u32 lane,
                        const Share& sums) {
   const u32 row = first_row + lane % 4 * 2,
             order = lane < 16 ? 0x3210 : 0x1032;  // see `weight_row`
   u16* target = out + (row * n + first_column + lane / 4 * 2);
-  const int rows_left = m - row;
   UNROLL for (int i = 0; i < 2 * SHARE; ++i) {
-    const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    const u32 below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const u32 pair = __byte_perm(to_bf16x2(sums[at], sums[at + 2]), 0, order);
-    asm volatile(
-        "{ .reg .pred inside; setp.gt.s32 inside, %2, %3; @inside st.global.u32 [%0], %1; }" ::"l"(
-            target + u64(n) * below),
-        "r"(pair), "r"(rows_left), "r"(below));  // no branches
+    store_pair_if(WHOLE || row + below < m, target + u64(n) * below, pair);
   }
 }
 
@@ -359,5 +380,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   exchange_sums(block, team, group, lane, sums, own);
   const u32 row = block.first_row + (rank * TEAMS + team) * SHARE * 8,
             column = (block.first_group + group) * 16;
-  if (column < args.n) store_sums(args.out, args.m, args.n, row, column, lane, own);
+  if (column >= args.n) return;
+  if (row + 8 * SHARE <= args.m)
+    return store_sums<true>(args.out, args.m, args.n, row, column, lane, own);
+  store_sums<false>(args.out, args.m, args.n, row, column, lane, own);
 }

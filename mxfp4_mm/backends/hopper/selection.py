@@ -75,7 +75,10 @@ def refusal_of(config: HopperConfig, product: Product) -> str | None:
 
 
 def _lacks_registers(config: HopperConfig, k: int) -> bool:
-    """Whether the assembler would have to serialize the kernel's wgmma."""
+    """Whether the assembler would have to spill, or to serialize the kernel's wgmma."""
+    if isinstance(config, DirectConfig) and config.warps > 16 and config.tile_m > 8:
+        turn = 64 * config.warps * config.split
+        return k > 2 * turn and k % turn > 0
     return isinstance(config, PipelinedConfig) and config.tile_m >= 64 and config.threads(k) > 640
 
 
@@ -125,8 +128,8 @@ def costs_of(config: HopperConfig, product: Product, m: int, sms: int) -> tuple[
         rows = min(m / weights, config.tile_m) / config.tile_m
         special = per_sm * own_k * rows, ceil_div(per_sm, max(resident, 1)) * own_k, 0.0
     else:
-        # The first wave reads from memory what later ones find in L2. Tall tiles were measured
-        # to be slower where much of them lies past M.
+        # The first wave reads from memory what later ones find in L2. The unused part of a
+        # tall tile is multiplied all the same.
         unused = max(row_tiles - m / config.tile_m, 0) / weights if config.tile_m > 64 else 0
         special = min(per_sm, 2), own_k, own_k * unused
     sizes = weights * n * k / 1e6, m * k / 1e6, m * n / 1e6

@@ -41,7 +41,10 @@ def run_stacks(mode: str) -> None:
         wide.scales[2, 0, 0] = 255
         for config in configs:
             m, has_fallback = config.tile_m + 9, getattr(config, "bits", 16) == 8
-            for case, ends in ((whole, [3, -7, m - 2, 0, 5]), (wide, [1, 2, 2**31 - 1, -(2**31), m])):
+            for case, ends in (
+                (whole, [3, -7, m - 2, 0, 5]),
+                (wide, [1, 2, 2**31 - 1, -(2**31), m]),
+            ):
                 if case is whole or has_fallback or size[0] == 3:
                     case._replace(x=case.x[:m], ends=torch.tensor(ends).int()).run(config)
 

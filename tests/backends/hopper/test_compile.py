@@ -38,6 +38,16 @@ def test_every_variant_compiles_cleanly(mode, n, k, half):
     assert not complaints(choosable(product), product)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "k"), [(PipelinedConfig, 512), (PipelinedConfig, 1152), (DirectConfig, 11008)]
+)
+def test_kernels_for_one_k_compile_cleanly_where_it_is_short_or_long(kind, k):
+    product = Product(4096, k)
+    configs = [config for config in choosable(product) if isinstance(config, kind)]
+    assert configs and not complaints(configs, product)
+
+
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
 def test_the_tasks_kernels_compile_cleanly(shape):
     product = Product(shape.n, shape.k)

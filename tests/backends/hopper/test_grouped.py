@@ -29,14 +29,18 @@ def with_ends(case, ends):
 
 def run(case):
     weight = MXFP4Weight.from_packed(case.codes, case.scales)
-    return grouped_linear(case.x, weight, case.ends, case.bias, activations=case.product.activations)
+    return grouped_linear(
+        case.x, weight, case.ends, case.bias, activations=case.product.activations
+    )
 
 
 @pytest.mark.parametrize(("product", "config"), variants(SIZES, GROUPED_MODES))
 def test_ragged_groups_are_right_and_repeat(product, config):
     load_variants(product)
     rows = config.tile_m
-    case = with_ends(random_case(product, 4 * rows + 9), [1, 1, 2 * rows + 4, 3 * rows + 4, 3 * rows + 7])
+    case = with_ends(
+        random_case(product, 4 * rows + 9), [1, 1, 2 * rows + 4, 3 * rows + 4, 3 * rows + 7]
+    )
     for scale in (127, 90):  # The second is too far below its row for 8 bits.
         case.scales[3, 2, 0] = scale
         result = case.run(config)
@@ -49,7 +53,10 @@ def test_ragged_groups_are_right_and_repeat(product, config):
 @given(
     groups=st.sampled_from([1, 31, 32, 33, 130]),
     m=st.integers(1, 2000),
-    strays=st.lists(st.tuples(st.integers(0, 129), st.integers(-9, 2000) | st.integers(-(2**31), 2**31 - 1)), max_size=3),
+    strays=st.lists(
+        st.tuples(st.integers(0, 129), st.integers(-9, 2000) | st.integers(-(2**31), 2**31 - 1)),
+        max_size=3,
+    ),
 )
 def test_any_ends(mode, config, groups, m, strays):
     case = random_case(product_of(mode, 277, 160, groups=groups), m, seed=m)
@@ -83,7 +90,9 @@ def test_a_stack_of_more_than_4_gib(mode, config, monkeypatch):
     codes, scales, bias = (t.new_zeros(groups, *t.shape[1:]) for t in small[2:5])
     for whole, part in zip((codes, scales, bias), small[2:5], strict=True):
         whole[[0, -1]] = part
-    case = small._replace(product=small.product._replace(groups=groups), codes=codes, scales=scales, bias=bias)
+    case = small._replace(
+        product=small.product._replace(groups=groups), codes=codes, scales=scales, bias=bias
+    )
     case = with_ends(case, [130] * (groups - 1) + [300])
     small.assert_right(run(case) if config == "triton" else case.run(config))
 

@@ -73,6 +73,13 @@ def test_what_is_not_finite_stays_in_its_row_or_column(product, config):
     case.assert_right(case.run(config))
 
 
+@pytest.mark.parametrize("block", [0, 5, 13, 47])
+def test_a_large_scale_in_any_step_of_a_ring_that_is_filled_once(block):
+    case = random_case(Product(400, 1536), 70)
+    case.scales[::7, block] = 140
+    case.assert_right(case.run(PipelinedConfig(64, 192, 2, 1, 8, 128, 6)))
+
+
 @pytest.mark.parametrize("mode", ["task", "fp8", "mxfp4"])
 @pytest.mark.parametrize("operand", ["x", "weight"])
 @pytest.mark.parametrize("span", [3, 4, 11, 12, 40])

@@ -17,7 +17,7 @@ from mxfp4_mm.problem import Problem, Settings, TuningKey
 from mxfp4_mm.runtime.linear import linear_problem
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
-from mxfp4_mm.target import Target, target_of
+from mxfp4_mm.target import MI355X, Target, target_of
 from tests.test_linear import assert_close, exact_grouped_linear
 from tests.test_linear import case as linear_case
 
@@ -77,6 +77,7 @@ EMULATED = {
     "gfx950 linear bf16": "8abf6688e7b67d71",
     "gfx950 linear fp8": "21ec99c5d20ffb1b",
     "gfx950 linear mxfp4": "386733e4ecea6a41",
+    "gfx950 experts": "9e7abb55133f5a96",
     "gfx942 linear bf16": "ced06d61c506fa7e",
     "gfx942 linear fp8": "00f416a9cec7643a",
     "gfx942 linear mxfp4": "cb409d1d5c0516d3",
@@ -184,6 +185,22 @@ def test_the_code_of_linear_is_what_was_emulated(monkeypatch, arch, activations)
     used = [name for name in INSTRUCTIONS[activations] if name in repr(launches)]
     assert used == (INSTRUCTIONS[activations] if arch == "gfx950" else [])
     assert_emulated(f"{arch} linear {activations}", digest_of(launches))
+
+
+@pytest.mark.slow
+def test_the_code_around_the_experts_is_what_was_emulated(monkeypatch):
+    """The GPU tests of test_experts.py are the run that a new digest needs."""
+    from mxfp4_mm.backends.triton.experts import TritonSteps
+
+    def launch_each():
+        steps = TritonSteps(MI355X.capabilities)
+        for tokens in (7, 300):
+            x = torch.empty((tokens, 96), dtype=torch.bfloat16, device="meta")
+            rows, _, places = steps.sort_rows(x, x.new_empty((tokens, 3), dtype=torch.int64), 5)
+        steps.swiglu(rows, 1.0, None, 0.0, False), steps.swiglu(rows, 1.702, 7.0, 1.0, True)
+        steps.sum_rows(rows, places, places.float())
+
+    assert_emulated("gfx950 experts", digest_of_launches(monkeypatch, "gfx950", launch_each))
 
 
 @pytest.mark.gpu
