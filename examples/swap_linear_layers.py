@@ -48,7 +48,7 @@ def main(name: str = MODEL) -> None:
     if hasattr(AutoConfig.from_pretrained(name), "quantization_config"):
         model = load_pretrained(name, dtype=torch.bfloat16, device_map=device)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name).to(device, torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device).eval()
         report("bf16", model, tokens)
         print(f"Swapped {swap_linear_layers(model)} layers.")
     for activations in ("bf16", "fp8", "mxfp4"):
