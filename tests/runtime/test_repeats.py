@@ -83,10 +83,10 @@ def test_a_changed_variable_is_seen(x, monkeypatch):
 
 
 def test_a_layer_whose_parameters_change_shape_is_checked_again(x):
-    layer = MXFP4Linear.from_weight(EYE, activations="bf16")
+    layer = MXFP4Linear.from_weight(EYE, x[0], activations="bf16")
     layer(x)
-    layer.weight_scale.data = layer.weight_scale.data[:16]
-    with pytest.raises(InputError, match="scales: expected shape"):
+    layer.bias.data = layer.bias.data[:1]
+    with pytest.raises(InputError, match="bias: expected shape"):
         layer(x)
 
 
