@@ -74,8 +74,11 @@ def refusal_of(config: HopperConfig, product: Product) -> str | None:
     return None
 
 
-def _lacks_registers(config: HopperConfig, k: int) -> bool:
+def _lacks_registers(config: HopperConfig, product: Product) -> bool:
     """Whether the assembler would have to spill, or to serialize the kernel's wgmma."""
+    k = product.k
+    if isinstance(config, DirectConfig) and product.groups and config.tile_n == 16:
+        return k % 128 > 0
     if isinstance(config, DirectConfig) and config.warps > 16 and config.tile_m > 8:
         turn = 64 * config.warps * config.split
         return k > 2 * turn and k % turn > 0
@@ -84,7 +87,7 @@ def _lacks_registers(config: HopperConfig, k: int) -> bool:
 
 def is_eligible(config: HopperConfig, product: Product, m: int) -> bool:
     """Whether the selection may choose `config`. Estimates are fitted only where it may."""
-    if _lacks_registers(with_ring(config, product.k), product.k):
+    if _lacks_registers(with_ring(config, product.k), product):
         return False
     tiles = _row_tiles(m, config.tile_m, product.groups) * ceil_div(product.n, config.tile_n)
     if config.split > 1 and tiles * config.split > _MAX_SPLIT_BLOCKS:
