@@ -5,7 +5,7 @@ Only kinds of tensor are kept, never their contents or addresses. Every line her
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import is_grad_enabled
@@ -17,16 +17,9 @@ from mxfp4_mm.runtime.variables import current_settings
 Tensor = torch.Tensor
 _MOST_KEYS, _MOST_KINDS = 4096, 8
 
-
-class _Kind(NamedTuple):
-    settings: Settings
-    has_grad: bool
-    matches: Callable[..., bool]
-    run: Linear
-    gpu: int | None
-    most_elements: int  # of x
-
-
+# The settings, whether gradients are on, the test of the operands, their call, their GPU, and the
+# most elements that x may have. A NamedTuple would take longer to unpack.
+_Kind = tuple[Settings, bool, Callable[..., bool], Linear, int | None, int]
 _KINDS: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
 
 
@@ -41,22 +34,23 @@ def repeat_linear(
 ) -> Tensor | None:
     """The result, or None if the call must go the long way."""
     tensors: Any = (x, codes, scales) if bias is None else (x, codes, scales, bias)
-    tensors = tensors if ends is None else (*tensors, ends)
+    if ends is not None:
+        tensors += (ends,)
     kinds = _KINDS.get((k, activations, codes.numel(), bias is None, ends is None), ())
     for settings, has_grad, matches, run, gpu, most_elements in kinds:
-        if (
-            has_grad != is_grad_enabled()
-            or not matches(*tensors)
-            or settings is not current_settings()
-        ):
-            continue
-        addresses = 0
-        for tensor in tensors:
-            addresses |= tensor.data_ptr()
-        is_ready = not addresses % 16 and x.is_contiguous() and 0 < x.numel() <= most_elements
-        if is_ready and (gpu is None or gpu == current_gpu()) and not in_forward_mode():
+        if has_grad is is_grad_enabled() and matches(*tensors) and settings is current_settings():
+            if (
+                x.data_ptr() % 16
+                or codes.data_ptr() % 16
+                or scales.data_ptr() % 16
+                or (bias is not None and bias.data_ptr() % 16)
+                or (ends is not None and ends.data_ptr() % 16)
+                or not (x.is_contiguous() and 0 < x.numel() <= most_elements)
+                or (gpu is not None and gpu != current_gpu())
+                or in_forward_mode()
+            ):
+                break
             return run(x, codes, scales, bias, None, ends)
-        break
     return None
 
 
@@ -77,10 +71,8 @@ def remember_linear(
         return
     key = k, activations, codes.numel(), bias is None, ends is None
     state, gpu = (current_settings(), is_grad_enabled()), x.device.index if x.is_cuda else None
-    others = [
-        kind for kind in _KINDS.get(key, ()) if kind[:2] != state or not kind.matches(*tensors)
-    ]
+    others = [kind for kind in _KINDS.get(key, ()) if kind[:2] != state or not kind[2](*tensors)]
     if len(_KINDS) >= _MOST_KEYS:
         _KINDS.clear()
-    new = _Kind(*state, tensors_matcher(*tensors), run, gpu, most_elements)
+    new = *state, tensors_matcher(*tensors), run, gpu, most_elements
     _KINDS[key] = (new, *others[: _MOST_KINDS - 1])

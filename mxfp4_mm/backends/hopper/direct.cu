@@ -37,6 +37,15 @@ struct Weights {
   u32 codes[2][WORDS], scales[2];
 };
 
+// Volatile, so that the compiler does not put x off until after the weights.
+DEVICE uint4 load_x(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
 // Codes are read once, so they stay out of L1, and are the first to leave L2.
 DEVICE void load_codes(u32 (&d)[4], const u8* source) {
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -86,7 +95,7 @@ struct Reader {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
       UNROLL for (int word = 0; word < WORDS; ++word) {
         reinterpret_cast<uint4*>(rows[i].pairs)[word] =
-            past_k(turn) ? uint4{} : x[i][turn * STRIDE * 4 * WORDS + word];
+            past_k(turn) ? uint4{} : load_x(x[i] + turn * STRIDE * 4 * WORDS + word);
       }
     }
   }

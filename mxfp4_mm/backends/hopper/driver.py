@@ -1,7 +1,7 @@
 """Load compiled kernels, launch them, and encode tensor maps.
 
 Launches and encoding go through ctypes, because cuda-bindings takes several microseconds to convert
-the arguments. Nothing here is changed by a launch, so threads need no lock.
+the arguments. A launch has its buffer to itself while it lasts, so threads need no lock.
 """
 
 import ctypes
@@ -22,8 +22,10 @@ _THREAD = threading.local()
 _FUNCTIONS: dict[tuple[Build, int], Any] = {}
 _LOADING = threading.Lock()
 
-# CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their number.
-_LAUNCH_CONFIG = struct.Struct("7IQQI4x")
+# The parts of a CUlaunchConfig that stay the same: the block and its shared bytes, which follow the
+# grid; and the attributes and their number, which follow the stream. Here and in launch.py, "N"
+# stands for 64 bits, because Python packs it much faster than "Q".
+_BLOCK, _ATTRIBUTES, _CONFIG_BYTES = struct.Struct("4I"), struct.Struct("NI"), 64
 _OVERLAP = driver.CUlaunchAttribute()
 _OVERLAP.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _OVERLAP.value.programmaticStreamSerializationAllowed = 1
@@ -59,16 +61,31 @@ def load_kernels(builds: Iterable[Build], device: int, cache_dir: str | None) ->
             _FUNCTIONS[build, device] = function
 
 
-def launcher(build: Build, device: int) -> Launch:
+def launcher(build: Build, device: int, argument_bytes: int) -> Launch:
     """The launch of a loaded kernel. It may start before the kernel ahead of it has ended."""
     handle = ctypes.c_void_p.from_param(int(_FUNCTIONS[build, device]))
-    launch_kernel, pack_config = _library().cuLaunchKernelEx, _LAUNCH_CONFIG.pack
-    threads, shared_bytes, overlap = build.threads, build.shared_bytes, _OVERLAP.getPtr()
-    by_reference, pointer = ctypes.byref, ctypes.c_char_p
+    launch_kernel = _library().cuLaunchKernelEx
+    layout = struct.Struct(f"3I20sN24s{argument_bytes}s")
+    block = _BLOCK.pack(build.threads, 1, 1, build.shared_bytes)
+    attributes, pack_into = _ATTRIBUTES.pack(_OVERLAP.getPtr(), 1), layout.pack_into
+    spare: list[tuple[bytearray, Any, Any]] = []
+
+    def new_buffer() -> tuple[bytearray, Any, Any]:
+        """Room for the configuration and the arguments, and the driver's way to each."""
+        memory = bytearray(layout.size)
+        start = ctypes.c_char.from_buffer(memory)
+        arguments = ctypes.c_void_p(ctypes.addressof(start) + _CONFIG_BYTES)
+        return memory, ctypes.byref(start), ctypes.byref(arguments)
 
     def launch(stream: int, arguments: bytes, x: int, y: int, z: int) -> None:
-        config = pack_config(x, y, z, threads, 1, 1, shared_bytes, stream, overlap, 1)
-        if status := launch_kernel(config, handle, by_reference(pointer(arguments)), None):
+        try:
+            memory, config, parameters = buffer = spare.pop()
+        except IndexError:
+            memory, config, parameters = buffer = new_buffer()
+        pack_into(memory, 0, x, y, z, block, stream, attributes, arguments)
+        status = launch_kernel(config, handle, parameters, None)
+        spare.append(buffer)  # the driver has copied it
+        if status:
             checked((driver.CUresult(status),))
 
     return launch
@@ -77,38 +94,37 @@ def launcher(build: Build, device: int) -> Launch:
 class TensorMap(NamedTuple):
     """A tensor of bytes, which a kernel copies in boxes with a swizzle as wide as their rows."""
 
-    shape: tuple[int, ...]  # innermost first; each launch gives the second size anew
+    shape: tuple[int, ...]  # innermost first
     strides: tuple[int, ...]  # of all but the innermost
-    box: tuple[int, ...]  # and so it does here
+    box: tuple[int, ...]
 
-
-# (the tensor's address, its second size, that of a box) -> the 128 bytes of its map
-Encode = Callable[[int, int, int], bytes]
 
 _SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle
 _BYTES, _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 0, 2, 0
 _Storage = ctypes.c_char * 192  # holds a map at a multiple of 64
-_ADDRESS_AND_REST = struct.Struct("Q120s")
+_ADDRESS_AND_REST = struct.Struct("N120s")
 
 
-def _driver_encoder(tensor: TensorMap) -> Encode:
-    (inner, _, *outer), (box_inner, _, *box_outer) = tensor.shape, tensor.box
-    rank, encode_tiled = len(tensor.shape), _library().cuTensorMapEncodeTiled
-    pack_shape, pack_box = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
-    strides = struct.pack(f"{rank - 1}Q", *tensor.strides)
-    steps = pack_box(*[1] * rank)
-    rest = steps, _NOT_INTERLEAVED, _SWIZZLES[box_inner], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
-
-    def encode(address: int, size: int, box_size: int) -> bytes:
-        shape, box = pack_shape(inner, size, *outer), pack_box(box_inner, box_size, *box_outer)
-        storage = _Storage()
-        skip = -ctypes.addressof(storage) % 64
-        target, base = ctypes.byref(storage, skip), ctypes.c_void_p(address)
-        if status := encode_tiled(target, _BYTES, rank, base, shape, strides, box, *rest):
-            checked((driver.CUresult(status),))
-        return storage.raw[skip : skip + 128]
-
-    return encode
+def _encode(tensor: TensorMap, address: int) -> bytes:
+    rank, storage = len(tensor.shape), _Storage()
+    skip = -ctypes.addressof(storage) % 64
+    status = _library().cuTensorMapEncodeTiled(
+        ctypes.byref(storage, skip),
+        _BYTES,
+        rank,
+        ctypes.c_void_p(address),
+        struct.pack(f"{rank}N", *tensor.shape),
+        struct.pack(f"{rank - 1}N", *tensor.strides),
+        struct.pack(f"{rank}I", *tensor.box),
+        struct.pack(f"{rank}I", *[1] * rank),
+        _NOT_INTERLEAVED,
+        _SWIZZLES[tensor.box[0]],
+        _PROMOTE_128_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    if status:
+        checked((driver.CUresult(status),))
+    return storage.raw[skip : skip + 128]
 
 
 @functools.cache
@@ -117,29 +133,14 @@ def _address_is_first_word() -> bool:
 
     That layout is not documented, so it is confirmed against the driver's own encoding.
     """
-    encode = _driver_encoder(TensorMap((128, 64), (128,), (128, 8)))
-    addresses = 0x200, 0x7FFF_FFFF_FDF0
-    maps = [encode(address, 64, 8) for address in addresses]
+    tensor, addresses = TensorMap((128, 64), (128,), (128, 8)), (0x200, 0x7FFF_FFFF_FDF0)
+    maps = [_encode(tensor, address) for address in addresses]
     return maps == [_ADDRESS_AND_REST.pack(address, maps[0][8:]) for address in addresses]
 
 
-@functools.lru_cache(maxsize=256)
-def map_encoder(tensor: TensorMap) -> Callable[[int, int], Callable[[int], bytes]]:
-    """From the second sizes of `tensor` and of a box, to a function from an address to the map.
-
-    The driver is called only for sizes that were not used lately.
-    """
-    encode, pack, can_patch = (
-        _driver_encoder(tensor),
-        _ADDRESS_AND_REST.pack,
-        _address_is_first_word(),
-    )
-
-    @functools.lru_cache(maxsize=KEPT_SIZES)
-    def with_sizes(size: int, box_size: int) -> Callable[[int], bytes]:
-        if not can_patch:
-            return lambda address: encode(address, size, box_size)
-        rest = encode(0x200, size, box_size)[8:]
-        return lambda address: pack(address, rest)
-
-    return with_sizes
+def map_encoder(tensor: TensorMap) -> Callable[[int], bytes]:
+    """A function from the address of `tensor` to the 128 bytes of its map."""
+    if not _address_is_first_word():
+        return functools.partial(_encode, tensor)
+    pack, rest = _ADDRESS_AND_REST.pack, _encode(tensor, 0x200)[8:]
+    return lambda address: pack(address, rest)

@@ -39,13 +39,15 @@ from mxfp4_mm.problem import Gemm
 Multiply = Callable[[int, int, int, int, int, int, int, int], None]
 
 # The `Arguments` of each kernel.
-_DIRECT = struct.Struct("5Q2IQI4x")
-_PIPELINED = struct.Struct("128s4Q2I24x")
-_TILED = struct.Struct("128s128s4Q16sQI4x5QI20x")
-_QUANTIZE = struct.Struct("3Q")
-_NARROW = struct.Struct("7Q2IQI4x")
-
-_NO_WORKSPACE = (0,) * 6
+_ARGUMENTS = {
+    "direct": struct.Struct("5N2INI4x"),
+    "pipelined": struct.Struct("128s4N2I24x"),
+    "tiled": struct.Struct("128s128s4N16sNI4x64s"),
+    "quantize_a": struct.Struct("3N"),
+    "narrow": struct.Struct("7N2INI4x"),
+}
+# The last fields of `tiled.cu`'s, which belong to the 8-bit path.
+_WORKSPACE = struct.Struct("5NI")
 
 
 def _column_grid(n: int, tile_n: int) -> tuple[int, int]:
@@ -60,7 +62,7 @@ def _most_row_tiles(m: int, tile_m: int, groups: int) -> int:
 
 
 def _direct(config: DirectConfig, product: Product, launch: Launch) -> Multiply:
-    n, tile_m, split, pack = product.n, config.tile_m, config.split, _DIRECT.pack
+    n, tile_m, split, pack = product.n, config.tile_m, config.split, _ARGUMENTS["direct"].pack
     groups, (y, z) = product.groups, _column_grid(n, config.tile_n)
     if groups:  # whose tiles are numbered along x alone
         split, y, z = split * ceil_div(n, config.tile_n), 1, 1
@@ -75,20 +77,20 @@ def _direct(config: DirectConfig, product: Product, launch: Launch) -> Multiply:
 
 
 def _pipelined(config: PipelinedConfig, product: Product, launch: Launch) -> Multiply:
-    n, k, tile_m, split, pack = product.n, product.k, config.tile_m, config.split, _PIPELINED.pack
-    panels = TensorMap((128, 1, k // 64), (2 * k, 128), (128, tile_m, config.step // 64))
-    x_map, (y, z) = map_encoder(panels), _column_grid(n, config.tile_n)
+    n, k, tile_m, split = product.n, product.k, config.tile_m, config.split
+    pack, (y, z) = _ARGUMENTS["pipelined"].pack, _column_grid(n, config.tile_n)
+
+    @functools.lru_cache(maxsize=KEPT_SIZES)
+    def sizes_at(m: int) -> tuple[int, Callable[[int], bytes]]:
+        """The grid's x, and the map of x."""
+        panels = TensorMap((128, m, k // 64), (2 * k, 128), (128, tile_m, config.step // 64))
+        return ceil_div(m, tile_m) * split, map_encoder(panels)
 
     def multiply(
         stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
     ) -> None:
-        launch(
-            stream,
-            pack(x_map(m, tile_m)(x), x, codes, scales, out, m, n),
-            -(-m // tile_m) * split,
-            y,
-            z,
-        )
+        grid, x_map = sizes_at(m)
+        launch(stream, pack(x_map(x), x, codes, scales, out, m, n), grid, y, z)
 
     return multiply
 
@@ -111,13 +113,16 @@ def _even_height(config: TiledConfig, m: int) -> int:
     return round_up(ceil_div(m, tiles), 8 * config.multicast)
 
 
+def _eight_bit_row_bytes(k: int) -> int:
+    """A row of the temporary has room for 16 bits a value, in case of a misfit."""
+    return round_up(2 * k, 128)
+
+
 def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> Callable[..., None]:
     """A `Multiply` that can also take the fields of `Arguments` that belong to the 8-bit path."""
     n, k, groups, tile_m = product.n, product.k, product.groups, config.tile_m
-    row_bytes = 2 * k if config.bits == 16 else round_up(2 * k, 128)
-    x_maps = map_encoder(TensorMap((row_bytes, 1), (row_bytes,), (128, 1)))
-    panels, pack = _code_panels(config, product), _TILED.pack
-    codes_map = map_encoder(panels)(panels.shape[1], panels.box[1])
+    row_bytes = 2 * k if config.bits == 16 else _eight_bit_row_bytes(k)
+    codes_map, pack = map_encoder(_code_panels(config, product)), _ARGUMENTS["tiled"].pack
     columns = ceil_div(n, config.tile_n * config.multicast)
     most_clusters = 2**31 if config.exchanges else max(sms // config.cluster, 1)
 
@@ -127,8 +132,8 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
         rows = _most_row_tiles(m, tile_m, groups)
         height = tile_m if groups else _even_height(config, m)
         grid = min(rows * columns, most_clusters) * config.cluster
-        x_map = x_maps(m, height // config.multicast)
-        return grid, x_map, struct.pack("4I", m, n, k // 32, height)
+        x_map = TensorMap((row_bytes, m), (row_bytes,), (128, height // config.multicast))
+        return grid, map_encoder(x_map), struct.pack("4I", m, n, k // 32, height)
 
     def multiply(
         stream: int,
@@ -139,18 +144,18 @@ def _tiled(config: TiledConfig, product: Product, launch: Launch, sms: int) -> C
         bias: int,
         out: int,
         ends: int,
-        workspace: tuple[int, ...] = _NO_WORKSPACE,
+        workspace: bytes = b"",
     ) -> None:
         grid, x_map, sizes = sizes_at(m)
         of_x, of_codes = x_map(x), codes_map(codes)
-        arguments = pack(of_x, of_codes, codes, scales, bias, out, sizes, ends, groups, *workspace)
+        arguments = pack(of_x, of_codes, codes, scales, bias, out, sizes, ends, groups, workspace)
         launch(stream, arguments, grid, 1, 1)
 
     return multiply
 
 
 def _after_quantizing(product: Product, quantize: Launch, then: Multiply) -> Multiply:
-    k, by_rows, pack = product.k, product.activations == "fp8", _QUANTIZE.pack
+    k, by_rows, pack = product.k, product.activations == "fp8", _ARGUMENTS["quantize_a"].pack
 
     def multiply(
         stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
@@ -168,29 +173,29 @@ def _after_quantizing(product: Product, quantize: Launch, then: Multiply) -> Mul
 
 def _eight_bit(product: Product, narrow: Launch, then: Callable[..., None]) -> Multiply:
     """`narrow.cu` describes the path. One temporary holds x, in either width, and the rest."""
-    n, groups, pack, row_bytes = (
-        product.n,
-        product.groups,
-        _NARROW.pack,
-        round_up(2 * product.k, 128),
-    )
-    surveys, base_bytes = (
-        max(groups, 1) * ceil_div(n, survey_rows(product)),
-        round_up(max(groups, 1) * n, 16),
-    )
+    n, groups, row_bytes = product.n, product.groups, _eight_bit_row_bytes(product.k)
+    surveys = max(groups, 1) * ceil_div(n, survey_rows(product))
+    base_bytes = round_up(max(groups, 1) * n, 16)
+    pack, pack_workspace = _ARGUMENTS["narrow"].pack, _WORKSPACE.pack
+
+    @functools.lru_cache(maxsize=KEPT_SIZES)
+    def sizes_at(m: int) -> tuple[int, ...]:
+        """The grid, the offsets and the size of the temporary, and its words of misfits."""
+        grid, factors = surveys + m, m * row_bytes
+        bases = factors + (m // 8 + 33) * 16  # with room for a ragged tile
+        survey, misfit_words = bases + base_bytes, ceil_div(grid, 16)
+        return grid, factors, bases, survey, survey + 16 + 16 * misfit_words, misfit_words
 
     def multiply(
         stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
     ) -> None:
-        misfit_words = (surveys + m + 15) // 16
-        factors_at = m * row_bytes
-        bases_at = factors_at + (m // 8 + 33) * 16  # with room for a ragged tile
-        start = borrow_on_gpu(bases_at + base_bytes + 16 + 16 * misfit_words, stream)
-        factors, bases, survey = start + factors_at, start + bases_at, start + bases_at + base_bytes
+        grid, factors, bases, survey, size, misfit_words = sizes_at(m)
+        start = borrow_on_gpu(size, stream)
+        factors, bases, survey = start + factors, start + bases, start + survey
         try:
             arguments = pack(x, codes, scales, start, factors, bases, survey, m, n, ends, groups)
-            narrow(stream, arguments, surveys + m, 1, 1)
-            workspace = x, start, factors, bases, survey, misfit_words
+            narrow(stream, arguments, grid, 1, 1)
+            workspace = pack_workspace(x, start, factors, bases, survey, misfit_words)
             then(stream, m, start, codes, scales, bias, out, ends, workspace)
         finally:
             give_back_on_gpu(start)
@@ -209,7 +214,7 @@ def bind_multiply(
         raise UnsupportedError(f"{config!r} cannot run: {reason}")
     config, builds = runnable(config), builds_of(config, product)
     load_kernels(builds, device, cache_dir)
-    launches = [launcher(build, device) for build in builds]
+    launches = [launcher(build, device, _ARGUMENTS[build.name].size) for build in builds]
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     if isinstance(config, DirectConfig):
         multiply = _direct(config, product, launches[-1])

@@ -172,10 +172,7 @@ def test_configurations_of_released_tuning_tables_run(fields):
 
 
 def test_the_documented_way_to_make_a_tensor_map(monkeypatch):
-    from mxfp4_mm.backends.hopper.driver import map_encoder
-
     monkeypatch.setattr("mxfp4_mm.backends.hopper.driver._address_is_first_word", lambda: False)
-    monkeypatch.setattr("mxfp4_mm.backends.hopper.launch.map_encoder", map_encoder.__wrapped__)
     case = random_case(product_of("bf16", 532, 4096), 300)
     case.assert_right(case.run(TiledConfig(128, 128)))
 
