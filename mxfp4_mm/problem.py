@@ -14,7 +14,8 @@ from mxfp4_mm.tiles import Tile, TileRow
 # the last two are uint8, and their device is the current one.
 Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 # (x [..., K], codes, scales, bias, out, ends) -> [..., N] in x's dtype: `out`, or a new tensor if
-# that is None. x has any number of rows from 1. The inputs are as for a Gemm.
+# that is None. x has any number of rows from 1. The inputs are as for a Gemm, but may lie at any
+# address: a family that reads the addresses anyway can check them at no cost.
 Linear = Callable[..., torch.Tensor]
 ACTIVATIONS = ("bf16", "fp8", "mxfp4")
 

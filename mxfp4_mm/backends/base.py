@@ -7,6 +7,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from mxfp4_mm.problem import TASK_OPERATION, Gemm, Linear, LinearProblem, Operation, Problem
 from mxfp4_mm.target import MI355X, Target
 from mxfp4_mm.tiles import Tile, TileRow, find_tile_row, tile_of_kernel
@@ -19,6 +21,11 @@ def is_installed(package: str, part: str | None = None) -> bool:
         return spec is not None
     folders = spec.submodule_search_locations
     return bool(folders) and PathFinder.find_spec(part, folders) is not None
+
+
+def aligned(*tensors: torch.Tensor | None) -> list[Any]:
+    """`tensors`, with a copy in place of each that does not begin at a multiple of 16 bytes."""
+    return [t.clone() if t is not None and t.data_ptr() % 16 else t for t in tensors]
 
 
 @dataclass(frozen=True)

@@ -196,9 +196,7 @@ def run_linear(
     if is_repeatable:
         remember_linear(run, most_elements, x, codes, scales, bias, ends, k, activations)
     x = kernel_ready(x)
-    if not (codes.is_contiguous() and scales.is_contiguous()) or (
-        (codes.data_ptr() | scales.data_ptr()) % 16
-    ):
+    if not (codes.is_contiguous() and scales.is_contiguous()):
         codes, scales = kernel_ready(codes), kernel_ready(scales)
     bias = None if bias is None else kernel_ready(bias)
     return run(x, codes, scales, bias, out, None if ends is None else kernel_ready(ends))

@@ -17,8 +17,8 @@ from mxfp4_mm.runtime.variables import current_settings
 Tensor = torch.Tensor
 _MOST_KEYS, _MOST_KINDS = 4096, 8
 
-# The settings, whether gradients are on, the test of the operands, their call, their GPU, and the
-# most elements that x may have. A NamedTuple would take longer to unpack.
+# The settings, whether gradients are on, the test of the operands, their call, their GPU if another
+# could be current, and the most elements that x may have. A NamedTuple would take longer to unpack.
 _Kind = tuple[Settings, bool, Callable[..., bool], Linear, int | None, int]
 _KINDS: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
 
@@ -39,18 +39,10 @@ def repeat_linear(
     kinds = _KINDS.get((k, activations, codes.numel(), bias is None, ends is None), ())
     for settings, has_grad, matches, run, gpu, most_elements in kinds:
         if has_grad is is_grad_enabled() and matches(*tensors) and settings is current_settings():
-            if (
-                x.data_ptr() % 16
-                or codes.data_ptr() % 16
-                or scales.data_ptr() % 16
-                or (bias is not None and bias.data_ptr() % 16)
-                or (ends is not None and ends.data_ptr() % 16)
-                or not (x.is_contiguous() and 0 < x.numel() <= most_elements)
-                or (gpu is not None and gpu != current_gpu())
-                or in_forward_mode()
-            ):
-                break
-            return run(x, codes, scales, bias, None, ends)
+            is_ready = x.is_contiguous() and 0 < x.numel() <= most_elements
+            if is_ready and (gpu is None or gpu == current_gpu()) and not in_forward_mode():
+                return run(x, codes, scales, bias, None, ends)
+            break
     return None
 
 
@@ -70,7 +62,8 @@ def remember_linear(
     if not all(tensor.is_contiguous() and not tensor.is_neg() for tensor in tensors):
         return
     key = k, activations, codes.numel(), bias is None, ends is None
-    state, gpu = (current_settings(), is_grad_enabled()), x.device.index if x.is_cuda else None
+    state = current_settings(), is_grad_enabled()
+    gpu = x.device.index if x.is_cuda and torch.cuda.device_count() > 1 else None
     others = [kind for kind in _KINDS.get(key, ()) if kind[:2] != state or not kind[2](*tensors)]
     if len(_KINDS) >= _MOST_KEYS:
         _KINDS.clear()

@@ -34,18 +34,28 @@ def test_other_rows_and_other_weights_of_the_kind_skip_the_checks(device, monkey
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_tensors_that_a_kernel_cannot_read_as_they_are_still_get_copied(device):
+def test_rows_that_a_kernel_cannot_read_as_they_are_still_get_copied(device):
     x, eye = torch.randn(4, 32, device=device).bfloat16(), EYE.to(device)
-    zeros, codes = x.new_zeros(33), eye.codes.new_empty(32 * 16 + 1)[1:].view(32, 16)
-    linear(x, eye, zeros[:32])
-    for rows in (x.T.contiguous().T, torch._neg_view(-x), torch.cat((zeros[:1], x.flatten()))[1:]):
+    linear(x, eye)
+    for rows in (x.T.contiguous().T, torch._neg_view(-x)):
         for _ in range(2):
-            assert torch.equal(linear(rows.view(4, 32), eye, zeros[:32]), x)
-    assert torch.equal(
-        linear(x, MXFP4Weight(codes.copy_(eye.codes), eye.scales, 32), zeros[:32]), x
-    )
-    assert torch.equal(linear(x, eye, zeros[1:]), x)
-    assert linear(x[:0], eye, zeros[:32]).shape == (0, 32)
+            assert torch.equal(linear(rows, eye), x)
+    assert linear(x[:0], eye).shape == (0, 32)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("moved", ["x", "codes", "scales", "bias", "ends"])
+def test_an_operand_may_begin_at_any_address(device, moved):
+    x, eye = torch.randn(80, 512).bfloat16(), MXFP4Weight.from_float(torch.eye(512)[None])
+    bias, ends = torch.ones(1, 512).bfloat16(), torch.tensor([80], dtype=torch.int32)
+    given = {"x": x, "codes": eye.codes, "scales": eye.scales, "bias": bias, "ends": ends}
+    given = {name: tensor.to(device) for name, tensor in given.items()}
+    flat = given[moved].flatten()
+    given[moved] = torch.cat((flat[:1], flat))[1:].view_as(given[moved])
+    stack = MXFP4Weight(given["codes"], given["scales"], 512)
+    for _ in range(2):
+        y = grouped_linear(given["x"], stack, given["ends"], given["bias"])
+        assert torch.equal(y.cpu(), x + 1)
 
 
 def test_autograd_still_sees_the_call(x):

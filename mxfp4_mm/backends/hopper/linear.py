@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from mxfp4_mm.backends.base import aligned
 from mxfp4_mm.backends.hopper.builds import builds_of
 from mxfp4_mm.backends.hopper.config import HopperConfig
 from mxfp4_mm.backends.hopper.driver import KEPT_SIZES, load_kernels, use_context
@@ -47,6 +48,12 @@ def bind_linear(product: Product, target: Target, cache_dir: str | None = None) 
         out: Tensor | None,
         ends: Tensor | None = None,
     ) -> Tensor:
+        at_x, at_codes, at_scales = x.data_ptr(), codes.data_ptr(), scales.data_ptr()
+        at_bias = 0 if bias is None else bias.data_ptr()
+        at_ends = 0 if ends is None else ends.data_ptr()
+        if (at_x | at_codes | at_scales | at_bias | at_ends) & 15:
+            x, codes, scales, bias, ends = aligned(x, codes, scales, bias, ends)
+            return run(x, codes, scales, bias, out, ends)
         m, rank = x.numel() // k, x.ndim
         if out is None and rank == 2:
             out = allocate_on_gpu((m, n), row_strides, dtype)
@@ -56,16 +63,8 @@ def bind_linear(product: Product, target: Target, cache_dir: str | None = None) 
         elif out is None:
             out = x.new_empty((*x.shape[:-1], n))
         use_context(index)
-        choose(m)(
-            current_stream_handle(index),
-            m,
-            x.data_ptr(),
-            codes.data_ptr(),
-            scales.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            out.data_ptr(),
-            0 if ends is None else ends.data_ptr(),
-        )
+        stream = current_stream_handle(index)
+        choose(m)(stream, m, at_x, at_codes, at_scales, at_bias, out.data_ptr(), at_ends)
         return out
 
     return run

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mxfp4_mm.backends.base import aligned
 from mxfp4_mm.backends.triton.linear_kernels import fp8_quantize_kernel, mxfp4_linear_kernel
 from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, require_recent_triton
 from mxfp4_mm.layouts import ceil_div
@@ -44,6 +45,7 @@ class TritonLinear:
         warmup: bool = False,
     ) -> torch.Tensor:
         n, k, operation = self.problem.n, self.problem.k, self.problem.operation
+        x, codes, scales, bias, ends = aligned(x, codes, scales, bias, ends)
         m = x.numel() // k
         out = x.new_empty((*x.shape[:-1], n)) if out is None else out
         x, x_scales = self._quantize(x, warmup) if operation.activations == "fp8" else (x, None)
