@@ -133,29 +133,25 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Bring x to bf16, quantize it if the format is MXFP4, and order it as `decode_word` does.
+// Bring x to bf16, order it as `decode_word` does, and quantize it if the format is MXFP4. The
+// ordering comes first, or the assembler would put it off until the weights have arrived.
 DEVICE void convert(const Activations (&loaded)[M_TILES], Activations (&x)[M_TILES]) {
-  Activations values[M_TILES];
   u32 exponents[M_TILES], top_exponent = 0;
   UNROLL for (int i = 0; i < M_TILES; ++i) {
     UNROLL for (int p = 0; p < 4 * WORDS; ++p)
-      values[i].pairs[p] = as_bf16x2<HALF_X>(loaded[i].pairs[p]);
+      x[i].pairs[p] = as_bf16x2<HALF_X>(pair_of(loaded[i].pairs + p / 4 * 4, p % 4));
     if (ACTIVATIONS != MXFP4) continue;
-    u32 peak = peak_of(values[i].pairs);
+    u32 peak = peak_of(x[i].pairs);
     if (SHUFFLED) peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
     exponents[i] = block_exponent(peak);
     top_exponent = max(top_exponent, exponents[i]);
   }
   if (RARELY(top_exponent > LARGE_EXPONENT)) {
     UNROLL for (int i = 0; i < M_TILES; ++i)
-      quantize_values<true>(values[i].pairs, exponents[i]);
+      quantize_values<true>(x[i].pairs, exponents[i]);
   } else if (ACTIVATIONS == MXFP4) {
     UNROLL for (int i = 0; i < M_TILES; ++i)
-      quantize_values<false>(values[i].pairs, exponents[i]);
-  }
-  UNROLL for (int i = 0; i < M_TILES; ++i) {
-    UNROLL for (int p = 0; p < 4 * WORDS; ++p)
-      x[i].pairs[p] = pair_of(values[i].pairs + p / 4 * 4, p % 4);
+      quantize_values<false>(x[i].pairs, exponents[i]);
   }
 }
 
@@ -186,7 +182,7 @@ DEVICE void accumulate(const Activations (&loaded)[M_TILES], const Weights (&wei
   u32 scale_bits = 0;
   UNROLL for (const Weights& tile : weights)
     scale_bits |= tile.scales[0] | tile.scales[1];
-  if (RARELY(__any_sync(ALL_LANES, scale_bits >= LARGE_SCALE))) {
+  if (RARELY(__any_sync(ALL_LANES, scale_bits & LARGE_SCALE))) {
     UNROLL for (u32 j = 0; j < N_TILES; ++j)
       multiply<true>(weights[j], x, sums[j]);
   } else {

@@ -20,10 +20,8 @@ constexpr u32 NAN_PAIR = 0x7FFF * BOTH;
     asm(instruction " %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b)); \
     return d;                                                   \
   }
-BF16X2_OP(add2, "add.rn.bf16x2")
-BF16X2_OP(sub2, "sub.rn.bf16x2")
 BF16X2_OP(mul2, "mul.rn.bf16x2")
-BF16X2_OP(absmax2, "max.NaN.xorsign.abs.bf16x2")  // the result's sign means nothing
+BF16X2_OP(absmax2, "max.NaN.xorsign.abs.bf16x2")  // with the product of their signs
 
 DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   u32 d;

@@ -27,22 +27,22 @@ DEVICE u32 block_exponent(u32 peak) {
 // Above this, the sums in `quantize_values` would overflow.
 constexpr u32 LARGE_EXPONENT = (248 << 7) * BOTH;
 
-// Round to the E2M1 grid by adding and subtracting a number whose last place is the grid's step.
-// In units of the scale, with p the power of two at or below |x|, 52 p + 72 lies in [64, 128) for
-// p <= 1, in [128, 256) for p = 2 and in [256, 512) for p = 4: steps of 0.5, 1 and 2. It is an even
-// number of steps wherever a tie can occur, so ties go to the even code. |x| < 7 needs no clamp.
-// A block that is not finite becomes NaN.
+// Round to the E2M1 grid by subtracting and adding a number whose last place is the grid's step. In
+// units of the scale, that is 64 max(|x|, 1.5) with the sign of x: its steps are 0.5 below |x| = 2,
+// 1 below 4, and 2 from there. It is an even number of steps wherever a tie can occur, so ties go
+// to the even code. The difference has finer steps only where x is about to round to 2 or 4 anyway.
+// |x| < 7 needs no clamp. A block that is not finite becomes NaN.
 template <bool ANY_RANGE, int N>
 DEVICE void quantize_values(u32 (&x)[N], u32 exponent) {
   const bool large = ANY_RANGE && exponent > LARGE_EXPONENT;
   const u32 shrink = power_of_two(large ? -8 : 0);
   const u32 restore = exponent >= (255 << 7) * BOTH ? NAN_PAIR : power_of_two(large ? 8 : 0);
-  const u32 scale_times_72 =
-      max(exponent, (2 << 7) * BOTH) + 0x210 * BOTH - (large ? (8 << 7) * BOTH : 0);
+  // 1.5 times the scale, which for the smallest scale is the subnormal 0x60.
+  const u32 least = max(exponent, 0x120 * BOTH) - 0xC0 * BOTH - (large ? (8 << 7) * BOTH : 0);
   UNROLL for (int i = 0; i < N; ++i) {
     if (ANY_RANGE) x[i] = mul2(x[i], shrink);
-    const u32 offset = fma2(x[i] & 0x7F80 * BOTH, 0x4250 * BOTH /* 52 */, scale_times_72);
-    x[i] = sub2(add2(x[i], offset), offset);
+    const u32 size = absmax2(x[i], least);
+    x[i] = fma2(size, power_of_two(6), fma2(size, power_of_two(6) | 0x8000 * BOTH, x[i]));
     if (ANY_RANGE) x[i] = mul2(x[i], restore);
   }
 }

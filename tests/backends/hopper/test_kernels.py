@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-from mxfp4_mm import gemm, pack_weight
+from mxfp4_mm import gemm, pack_weight, quantize
 from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
 from mxfp4_mm.backends.hopper.product import Product
 from mxfp4_mm.backends.hopper.selection import variants_of
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
-from tests.backends.hopper.cases import MODES, product_of, random_case
+from tests.backends.hopper.cases import MODES, Case, product_of, random_case
 from tests.helpers import assert_right, operands
 
 pytestmark = pytest.mark.hopper
@@ -71,6 +71,36 @@ def test_what_is_not_finite_stays_in_its_row_or_column(product, config):
         255,
     )
     case.assert_right(case.run(config))
+
+
+def values_under_each_scale():
+    """A row for each exponent of a block's peak, with every value of that and five below it."""
+    peaks = torch.arange(255)[:, None, None] << 7
+    sizes = (peaks + 0x5F - torch.arange(24 * 31).view(24, 31)).clamp(min=0)
+    blocks = torch.cat((peaks.expand(-1, 24, 1), sizes), dim=2).short().view(torch.bfloat16)
+    return torch.cat((blocks, -blocks.flip(2)), dim=1).flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "config"),
+    [
+        ("task", DirectConfig(16, 32, 8)),
+        ("task", PipelinedConfig(64, 192, 2, 1, 8, 128, 6)),
+        ("task", EIGHT_BITS),
+        ("mxfp4", DirectConfig(8, 32, 8)),
+        ("mxfp4", TiledConfig(128, 128)),
+        ("mxfp4", TiledConfig(16, 192, converters=3, step=256)),
+    ],
+    ids=str,
+)
+def test_every_value_is_rounded_to_mxfp4_exactly(mode, config):
+    """The weight is a multiple of the identity. The middle rows fit the 8-bit path."""
+    for x, power in zip(
+        values_under_each_scale().cuda().chunk(5), (40, 20, 0, -20, -40), strict=True
+    ):
+        weight = quantize(torch.eye(1536, device="cuda").bfloat16() * 2.0**power)
+        case = Case(product_of(mode, 1536, 1536), x, *weight, None)
+        assert torch.equal(case.run(config).double(), case.exact_operands()[0] * 2.0**power)
 
 
 @pytest.mark.parametrize("block", [0, 5, 13, 47])
