@@ -6,7 +6,6 @@ gradients. Neither reads the routing on the host.
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from mxfp4_mm.backends import torch_experts
 from mxfp4_mm.backends.base import is_installed
 from mxfp4_mm.backends.triton.kernels import triton_serves
+from mxfp4_mm.backends.triton.parallel import compile_all
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.internals import current_gpu
 from mxfp4_mm.runtime.operands import kernel_ready
@@ -155,5 +155,4 @@ def precompile_routing(
         jobs += [(steps.sum_rows, meta(1, hidden), meta(1, 1, torch.int32), meta(1, 1, kind))]
     if gate:
         jobs += [(steps.swiglu, meta(1, 2 * intermediate), *vars(gate).values())]
-    with ThreadPoolExecutor() as pool:  # Triton's compiler releases the GIL
-        list(pool.map(lambda job: compile_step(*job), jobs))
+    compile_all(compile_step, jobs)

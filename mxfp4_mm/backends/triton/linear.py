@@ -1,13 +1,13 @@
 """The launches of `linear` and `grouped_linear` in Triton."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from mxfp4_mm.backends.base import aligned
 from mxfp4_mm.backends.triton.linear_kernels import fp8_quantize_kernel, mxfp4_linear_kernel
+from mxfp4_mm.backends.triton.parallel import compile_all
 from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, require_recent_triton
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import LinearProblem
@@ -76,5 +76,4 @@ class TritonLinear:
 def precompile_triton_linears(problems: Iterable[LinearProblem]) -> None:
     sizes = [1, *(most + 1 for most, _ in _TILES[:-1])]
     jobs = [(TritonLinear(p), m * p.operation.groups) for p in problems for m in sizes]
-    with ThreadPoolExecutor() as pool:  # Triton's compiler releases the GIL
-        list(pool.map(lambda job: job[0].precompile(job[1]), jobs))
+    compile_all(TritonLinear.precompile, jobs)
