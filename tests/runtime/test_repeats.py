@@ -34,13 +34,18 @@ def test_other_rows_and_other_weights_of_the_kind_skip_the_checks(device, monkey
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_rows_that_a_kernel_cannot_read_as_they_are_still_get_copied(device):
+def test_tensors_that_a_kernel_cannot_read_as_they_are_still_get_copied(device):
     x, eye = torch.randn(4, 32, device=device).bfloat16(), EYE.to(device)
-    linear(x, eye)
-    for rows in (x.T.contiguous().T, torch._neg_view(-x)):
+    zeros, codes = x.new_zeros(33), eye.codes.new_empty(32 * 16 + 1)[1:].view(32, 16)
+    linear(x, eye, zeros[:32])
+    for rows in (x.T.contiguous().T, torch._neg_view(-x), torch.cat((zeros[:1], x.flatten()))[1:]):
         for _ in range(2):
-            assert torch.equal(linear(rows, eye), x)
-    assert linear(x[:0], eye).shape == (0, 32)
+            assert torch.equal(linear(rows.view(4, 32), eye, zeros[:32]), x)
+    assert torch.equal(
+        linear(x, MXFP4Weight(codes.copy_(eye.codes), eye.scales, 32), zeros[:32]), x
+    )
+    assert torch.equal(linear(x, eye, zeros[1:]), x)
+    assert linear(x[:0], eye, zeros[:32]).shape == (0, 32)
 
 
 @pytest.mark.parametrize("device", DEVICES)
