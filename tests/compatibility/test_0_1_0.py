@@ -1,4 +1,4 @@
-"""The interface of release 7b4566c, and the files that it wrote."""
+"""The interface of 0.1.0, and the files that it wrote."""
 
 import importlib
 import json
@@ -13,7 +13,7 @@ from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.strategies.registry import STRATEGIES
 from tests.helpers import assert_right, operands
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 NAMES = {
     "mxfp4_mm": "InputError MXFP4Linear Mxfp4Error UnsupportedError dequantize gemm pack_weight "
     "quantize",
