@@ -264,7 +264,8 @@ struct Consumer {
   DEVICE void multiply_all(u32 team, Sums& sums) const {
     Loaded loaded;
     u32 step = team;
-#pragma unroll(REFILL ? 1 : 2 / RUN)
+    // ptxas 12.8 to 13.5 miscompile the unrolled loop if the teams have unequal numbers of steps.
+#pragma unroll(REFILL || MAX_STEPS % TEAMS ? 1 : 2 / RUN)
     for (; step < block.steps && !load(step, loaded); step += TEAMS * RUN)
       multiply_run<false>(step, loaded, sums);
     finish(sums);
