@@ -25,6 +25,9 @@ from mxfp4_mm.tiles import (
 _REQUIRED = ("cu_num", "M", "N", "K", "splitK", "kernelName")
 _WRITTEN = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName,tflops,bw,errRatio".split(",")  # noqa: SIM905
 _KERNELS_BY_LOWER_CASE = {name.lower(): name for name in ASM_KERNELS}
+# Kernels of aiter's that we cannot ask for: another family's, such as `triton_*` and `flydsl_*`, or
+# another kind of assembly kernel, such as the persistent `256x256_ps`.
+_OTHER_KERNEL = re.compile(r"[a-z][a-z\d]*_\S+|_zn5aiter\d+(?!\w*bpreshuffle_\d+x\d+e$)\w+")
 
 
 def _column_key(name: str) -> str:
@@ -61,7 +64,9 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             yield number, dict(zip(header, cells, strict=False))
 
 
-def _parse_row(record: Mapping[str, str], place: str) -> TileRow:
+def _parse_row(record: Mapping[str, str], place: str) -> TileRow | str:
+    """The row, or why it is set aside. aiter's own tables have rows that must not be used."""
+
     def fail(column: str, expected: str) -> InputError:
         got = record.get(_column_key(column), "")
         return InputError(f"{place}, column {column}: expected {expected}, got {got!r}")
@@ -76,32 +81,31 @@ def _parse_row(record: Mapping[str, str], place: str) -> TileRow:
             raise fail(column, f"a multiple of {multiple}")
         return value
 
+    kernel = record.get("kernelname", "").lower()
+    kernel = _KERNELS_BY_LOWER_CASE.get(kernel, kernel)
+    if tile_of_kernel(kernel) is None and _OTHER_KERNEL.fullmatch(kernel):
+        return f"this release cannot ask aiter for {record['kernelname']}"
     units = number("cu_num")
     shape = Shape(number("M"), number("N", N_MULTIPLE), number("K", K_MULTIPLE))
     if number("splitK", least=0):
         raise fail("splitK", "0, since aiter adds split sums in bf16 and misses the tolerance")
-    kernel = record.get("kernelname", "").lower()
-    kernel = _KERNELS_BY_LOWER_CASE.get(kernel, kernel)
     if tile_of_kernel(kernel) is None:
         raise fail("kernelName", f"one of aiter's kernels, such as {asm_kernel_name((32, 128))}")
     gfx = record.get("gfx", "").lower() or None
     if gfx and not re.fullmatch(r"gfx[0-9a-f]+|sm_\d+", gfx):
         raise fail("gfx", "an architecture such as gfx950")
-    return TileRow(shape, kernel, units, gfx)
+    return tile_fault(ASM_KERNELS.get(kernel), shape.n) or TileRow(shape, kernel, units, gfx)
 
 
 def read_tile_csv(path: Path) -> tuple[TileRow, ...]:
-    """Read the columns that dispatch needs. The others may hold anything, or be absent.
-
-    aiter's own table names tiles that are wrong for their N, so such rows cost only a warning.
-    """
+    """Read the columns that dispatch needs. The others may hold anything, or be absent."""
     seen: dict[object, tuple[int, TileRow]] = {}
     faults = []
     try:
         for line, record in _records(read_text(path, "the tile table"), path):
             row = _parse_row(record, f"{path}, line {line}")
-            if fault := tile_fault(ASM_KERNELS.get(row.kernel), row.shape.n):
-                faults.append(f"line {line}, where {fault}")
+            if isinstance(row, str):
+                faults.append(f"line {line}, where {row}")
                 continue
             key = row.gfx or "gfx950", row.compute_units, row.shape
             first_line, first = seen.setdefault(key, (line, row))
@@ -147,7 +151,8 @@ def update_tile_csv(path: Path, row: TileRow, microseconds: float) -> None:
     if path.exists():
         for line, record in _records(read_text(path, "the tile table"), path):
             old = _parse_row(record, f"{path}, line {line}")
-            if not (old.shape == row.shape and old.is_for(row.gfx or "gfx950", row.compute_units)):
+            device = row.gfx or "gfx950", row.compute_units
+            if isinstance(old, str) or not (old.shape == row.shape and old.is_for(*device)):
                 kept.append(record)
                 columns |= {key: key for key in record if key not in columns}
     text = io.StringIO()

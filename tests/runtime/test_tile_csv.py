@@ -56,6 +56,7 @@ def test_the_gfx_column(path):
         ("2880", "2,880", "line 2: expected 11 cells, got 12"),
         ("54,0,", "54,2,", "line 3, column splitK: expected 0"),
         (SMALL, "__import__('os')", "line 2, column kernelName: expected one of aiter's"),
+        ("32x128", "33x128", "line 2, column kernelName: expected one of aiter's"),
         ("4,2880", "512,4096", "line 3, column kernelName: line 2 names another kernel"),
         ("splitK", "split", "expected a header with the columns splitK"),
         ("tflops", "m", "the column m appears twice"),
@@ -78,6 +79,22 @@ def test_rows_that_aiter_gets_wrong_are_set_aside_with_one_warning(path, monkeyp
             inputs = operands(m, 800, 512, device="cpu")
             assert_right(gemm(*inputs, strategy="csv"), *inputs)
     assert len(seen) == 1 and tuple(current_settings().tile_rows) == ROWS
+
+
+NEWER = [
+    "256,8,4096,1024,-1,3,4.1,triton_afp4wfp4_preshuffle,1.5,20.1,0.0\n",
+    "256,16,100,96,7,0,4.2,flydsl_a4w4_t32x64x256,1.5,20.1,0.0\n",
+    f"256,512,4096,512,55,0,8.1,{LARGE.replace('42', '45').replace('6E', '6_psE')},1.5,20.1,0.0\n",
+]
+
+
+def test_rows_for_newer_kernels_are_set_aside_with_one_warning_and_stay_in_the_file(path):
+    path.write_text(CLEAN + "".join(NEWER))
+    with pytest.warns(UserWarning, match="3 rows. The first is on line 4, .* triton_afp4") as seen:
+        assert read_tile_csv(path) == ROWS
+    assert len(seen) == 1
+    update_tile_csv(path, ROWS[0], 5.0)
+    assert all(line in path.read_text() for line in NEWER)
 
 
 def test_a_bad_file_stops_only_the_strategy_that_reads_it(path, monkeypatch):
