@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -13,15 +16,21 @@ from mxfp4_mm.problem import Gemm
 _NON_BLOCKING = 1
 
 
+def _loaded_library(stem: str) -> ctypes.CDLL:
+    """The copy that torch has loaded. Only its CUDA builds put that among the global symbols."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    if not (found := re.search(rf"/(.*/)?{stem}[^/\n]*\.so[.\d]*$", maps, re.MULTILINE)):
+        raise UnsupportedError(f"cannot capture a graph: this process has not loaded {stem}")
+    return ctypes.CDLL(found[0])
+
+
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """`torch.cuda.Stream()` comes from a pool of 32, so a caller's stream could be the same one."""
-    name = f"{'hip' if torch.version.hip else 'cuda'}StreamCreateWithFlags"
-    handle = ctypes.c_void_p()
-    # torch loads the GPU's runtime into the process's global symbols.
-    create = getattr(ctypes.CDLL(None), name, None)
-    if create is None or create(ctypes.byref(handle), _NON_BLOCKING):
-        raise UnsupportedError(f"cannot capture a graph: {name} is missing or failed")
+    prefix, library = ("hip", "libamdhip64") if torch.version.hip else ("cuda", "libcudart")
+    name, handle = f"{prefix}StreamCreateWithFlags", ctypes.c_void_p()
+    if status := getattr(_loaded_library(library), name)(ctypes.byref(handle), _NON_BLOCKING):
+        raise UnsupportedError(f"cannot capture a graph: {name} failed with status {status}")
     return torch.cuda.ExternalStream(handle.value, device)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -84,7 +85,7 @@ def _plan_job(path: str, names: dict[str, str], shape: Shape) -> str | None:
             if is_installed("triton"):  # without it, the file does not define its kernels
                 raise
         except (RuntimeError, AssertionError) as error:
-            if is_real or not any(word in str(error) for word in ("CUDA", "NVIDIA", "driver")):
+            if is_real or not re.search("CUDA|NVIDIA|HIP|driver", str(error)):  # there is no GPU
                 raise
             message = f"cannot confirm a plan for an MI355X here: {describe_error(error)}"
             warnings.warn(message, stacklevel=1)

@@ -1,5 +1,7 @@
 """The graph strategy beside other threads, under torch.compile, and with many shapes."""
 
+import ctypes
+import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -7,8 +9,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from mxfp4_mm import MXFP4Linear, capture_graphs, gemm
+from mxfp4_mm import MXFP4Linear, UnsupportedError, capture_graphs, gemm
 from mxfp4_mm.backends import graphs
+from mxfp4_mm.backends.capture import _loaded_library
 from mxfp4_mm.backends.graphs import GRAPHS, IDLE_CALLS, MAX_GRAPHS, GraphCache
 from mxfp4_mm.layouts import unpack_weight
 from mxfp4_mm.problem import Problem, Settings
@@ -131,3 +134,14 @@ def test_under_torch_compiles_own_graphs(monkeypatch):
     with torch.no_grad(), capture_graphs():
         for _ in range(4):
             assert_right(compiled(a).clone(), a, *weight)
+
+
+def test_the_runtime_is_found_where_it_is_not_among_the_global_symbols(monkeypatch, tmp_path):
+    """Under ROCm's torch it is not. A copy of one of Python's own libraries stands in for it."""
+    import _ctypes
+
+    (folder := tmp_path / "a folder").mkdir()
+    with pytest.raises(UnsupportedError, match="has not loaded libstandin"):
+        _loaded_library("libstandin")
+    loaded = ctypes.CDLL(shutil.copy(_ctypes.__file__, folder / "libstandin-1f.so.7"))
+    assert _loaded_library("libstandin")._handle == loaded._handle
