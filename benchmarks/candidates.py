@@ -104,16 +104,20 @@ _GROUPED_FP8 = [
     TiledConfig(192, 128, 8, multicast=2),
 ]
 
+# MXFP4 activations get no 8-bit tiles. A trained model's do not fit int8, and would only pay for
+# the attempt.
 CANDIDATES: dict[str, list[HopperConfig]] = {
     "task": [
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
         *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
         *_SIXTEEN_BITS,
-        *(each for each in _tall_tiles(8) if (each.tile_n, each.split, each.step) != (128, 2, 256)),
+        # More heights, so that some tile fills the last wave.
+        *(TiledConfig(m, 128, multicast=2) for m in (208, 240)),
+        *(TiledConfig(m, 128) for m in (144, 160, 176, 192, 208, 224, 256)),
+        *(TiledConfig(m, 192) for m in (128, 144)),
     ],
     "bf16": [*_STANDARD],
     "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],
-    # A trained model's activations rarely fit int8, and would only pay for the attempt.
     "mxfp4": [*_STANDARD, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
     "grouped bf16": _GROUPED,
     "grouped fp8": [*_GROUPED, *_GROUPED_FP8],
@@ -141,6 +145,20 @@ SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
 for _shape in TASK_SHAPES:
     SHAPES[_shape.n, _shape.k] = (*SHAPES.get((_shape.n, _shape.k), ()), _shape.m)
 
+# The task's call has more cells at large M, where it must stay level with cuBLAS.
+_TALL = {
+    (3584, 3584): (1100, 2500),
+    (1280, 5120): (1500, 6000),
+    (768, 768): (1024, 2048, 8192),
+    (5120, 13824): (1300,),
+    (9728, 2560): (1800, 3000),
+    (512, 1792): (1200, 4096),
+    (640, 2048): (2048, 4096, 7000),
+    (1152, 1152): (1024, 2300, 5000),
+    (384, 3072): (3000, 8192),
+    (2688, 896): (1024, 2048),
+}
+
 # N, K and the number of experts: of gpt-oss-20b, Qwen3-30B-A3B, Mixtral-8x7B and DeepSeek-V2-Lite.
 _STACKS = (
     *((5760, 2880, 32), (2880, 2880, 32), (1536, 2048, 128), (2048, 768, 128)),
@@ -152,7 +170,7 @@ _ROWS_AN_EXPERT = (1 / 8, 1 / 2, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 25
 def cells_of(mode: str) -> dict[Product, tuple[int, ...]]:
     """The products that a mode is timed on, each with its values of M."""
     if mode == "task":
-        return {Product(n, k): ms for (n, k), ms in SHAPES.items()}
+        return {Product(n, k): ms for (n, k), ms in (SHAPES | _TALL).items()}
     if (activations := mode.removeprefix("grouped ")) == mode:
         return {Product(n, k, mode, shuffled=False): ms for (n, k), ms in SHAPES.items()}
     return {

@@ -106,12 +106,12 @@ class ModeFit:
         self.estimated[index, timed] = costs @ weights
         return weights
 
-    def _chosen(self, kept: list[int]) -> np.ndarray:
+    def chosen(self, kept: list[int]) -> np.ndarray:
         return np.array(kept)[self.estimated[kept].argmin(axis=0)]
 
     def losses(self, kept: list[int]) -> np.ndarray:
         """For each shape, the logarithm of the estimates' choice's time over the best one's."""
-        return np.log(self.measured[self._chosen(kept), range(len(self.shapes))] / self.best)
+        return np.log(self.measured[self.chosen(kept), range(len(self.shapes))] / self.best)
 
     def prune(self) -> list[int]:
         """The variants that are worth compiling."""
@@ -129,7 +129,7 @@ class ModeFit:
             kept.remove(min(harms, key=harms.__getitem__))
 
     def winners(self, kept: list[int]) -> Iterator[tuple[Cell, HopperConfig]]:
-        for column, chosen in enumerate(self._chosen(kept)):
+        for column, chosen in enumerate(self.chosen(kept)):
             times = self.decisive[:, column]
             best = min(kept, key=times.__getitem__)
             if times[chosen] > times[best] * (1 + self.margins[column]):
@@ -147,6 +147,19 @@ def _source_of(config: HopperConfig) -> str:
     return f"{type(config).__name__}({', '.join(arguments)})"
 
 
+def _fit_mode(mode: str, fit: ModeFit) -> tuple[dict, dict]:
+    kept = fit.prune()
+    losses = fit.losses(kept)
+    print(
+        f"{mode}: {len(kept)} variants; on {len(losses)} shapes the estimates' choice is "
+        f"{np.expm1(losses.mean()):.1%} slower than the best candidate in geometric mean, "
+        f"and at worst {np.expm1(losses.max()):.0%}"
+    )
+    winners = {(bucket_of(m, p.groups), p.n, p.k, p.groups): c for (p, m), c in fit.winners(kept)}
+    used = [i for i in kept if i in fit.chosen(kept) or fit.configs[i] in winners.values()]
+    return {fit.configs[index]: fit.weights[index] for index in used}, winners
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", type=Path)
@@ -160,25 +173,17 @@ def main() -> None:
         "WINNERS: dict[str, dict[tuple[int, int, int, int], HopperConfig]] = {",
     ]
     for mode in CANDIDATES:
-        fit = ModeFit(times[mode], scored, header["sms"])
-        kept = fit.prune()
+        weights, won = fitted.VARIANTS[mode], fitted.WINNERS[mode]
+        if times[mode]:  # the others stay as they are
+            weights, won = _fit_mode(mode, ModeFit(times[mode], scored, header["sms"]))
         variants.append(f'    "{mode}": {{')
         winners.append(variants[-1])
-        for index in kept:
-            weights = ", ".join(f"{weight:g}" for weight in fit.weights[index])
-            variants.append(f"        {_source_of(fit.configs[index])}:\n            ({weights}),")
-        for (p, m), config in fit.winners(kept):
-            winners.append(
-                f"        {bucket_of(m, p.groups), p.n, p.k, p.groups}: {_source_of(config)},"
-            )
+        for config, own in weights.items():
+            numbers = ", ".join(f"{weight:g}" for weight in own)
+            variants.append(f"        {_source_of(config)}:\n            ({numbers}),")
+        winners += [f"        {key}: {_source_of(config)}," for key, config in won.items()]
         variants.append("    },")
         winners.append("    },")
-        losses = fit.losses(kept)
-        print(
-            f"{mode}: {len(kept)} variants; on {len(losses)} shapes the estimates' choice is "
-            f"{np.expm1(losses.mean()):.1%} slower than the best candidate in geometric mean, "
-            f"and at worst {np.expm1(losses.max()):.0%}"
-        )
     lines = [_HEADER.format(**header), *variants, "}\n", *winners, "}\n"]
     write_atomically(options.output, "\n".join(lines).encode())
 

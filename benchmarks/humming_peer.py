@@ -1,4 +1,4 @@
-"""Humming's MXFP4 GEMM, from PyPI's `humming-kernels==0.1.19`.
+"""Humming's MXFP4 GEMM, from PyPI's `humming-kernels==0.1.21.post1`.
 
 Its compiler needs NVRTC's folder in LD_LIBRARY_PATH.
 """

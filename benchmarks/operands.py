@@ -1,4 +1,4 @@
-"""Random operands, and a check that what is timed computes the product."""
+"""Operands, and a check that what is timed computes the product."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ _ERRORS = {"bf16": 0.01, "mxfp4": 0.005, "fp8": 0.04}
 
 
 class Weight(NamedTuple):
-    """Standard normal values in MXFP4, with enough copies of each layout for a graph."""
+    """Values in MXFP4, with enough copies of each layout for a graph."""
 
     values: torch.Tensor  # bf16
     standard: list[Packed]
@@ -29,7 +29,10 @@ def random_rows(rows: int, k: int) -> torch.Tensor:
 
 
 def random_weight(n: int, k: int, most_copies: int = 256) -> Weight:
-    codes, scales = quantize(random_rows(n, k))
+    return weight_copies(*quantize(random_rows(n, k)), most_copies)
+
+
+def weight_copies(codes: torch.Tensor, scales: torch.Tensor, most_copies: int = 256) -> Weight:
     count = min(copies_needed(codes.numel() + scales.numel()), most_copies)
 
     def copies(first: torch.Tensor, second: torch.Tensor) -> list[Packed]:

@@ -1,6 +1,7 @@
 """Time our three modes beside Humming and cuBLAS in one run, cold and in a graph.
 
-It prints the tables of docs/performance.md, and saves every time for `benchmarks.plot`.
+The operands are a trained model's. It prints the tables of docs/performance.md, and saves every
+time for `benchmarks.plot`.
 """
 
 import argparse
@@ -9,14 +10,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from benchmarks.operands import Expected, Weight, random_rows, random_weight
+from benchmarks.operands import Expected, Weight, weight_copies
 from benchmarks.tables import METHODS, Record, print_tables
 from benchmarks.timing import copies_needed, time_in_graph
+from benchmarks.trained import Trained, trained_operands
 from mxfp4_mm import MXFP4Weight, gemm, linear, precompile
 from mxfp4_mm.harness.baseline_kernels import quantize_to_bf16
 from mxfp4_mm.harness.timing import time_call
@@ -64,11 +65,13 @@ def _quantize_and_multiply(x: torch.Tensor, dense: torch.Tensor) -> torch.Tensor
     return quantize_to_bf16(x) @ dense
 
 
-def measure(n: int, k: int, ms: Sequence[int], runs: int, with_humming: bool) -> Iterator[Record]:
-    weight = random_weight(n, k)
+def measure(
+    data: Trained, n: int, k: int, ms: Sequence[int], runs: int, with_humming: bool
+) -> Iterator[Record]:
+    weight = weight_copies(*data.weight(n, k))
     contenders = Contenders(weight, with_humming)
     for m in ms:
-        x, is_long = random_rows(m, k), m * n * k > 5e10
+        x, is_long = data.rows(m, k), m * n * k > 5e10
         expected = {mode: Expected(x, weight, mode) for mode in ("bf16", "fp8", "mxfp4")}
         times: dict[str, list[tuple[float, float]]] = {}
         for name, mode, calls in contenders.of(x):
@@ -93,19 +96,20 @@ def main() -> None:
     parser.add_argument("--m", type=int, nargs="+", default=MS)
     parser.add_argument("--runs", type=int, default=21, help="of each cold timing")
     parser.add_argument("-o", "--output", type=Path, help="a JSON file for every time")
+    parser.add_argument("--data", type=Path, help="a file from benchmarks.trained")
+    parser.add_argument("--no-humming", action="store_true")
     options = parser.parse_args()
 
-    if with_humming := find_spec("humming") is not None:
+    data = trained_operands(options.data)
+    if with_humming := not options.no_humming:
         from benchmarks.humming_peer import compile_humming
 
         compile_humming(options.layers, options.m)
-    else:
-        print("Humming is left out, because humming-kernels is not installed.")
     torch.cuda.set_stream(torch.cuda.Stream())
     records = [
         record
         for n, k in options.layers
-        for record in measure(n, k, options.m, options.runs, with_humming)
+        for record in measure(data, n, k, options.m, options.runs, with_humming)
     ]
     print_tables(records)
     if options.output:

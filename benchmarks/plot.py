@@ -45,7 +45,10 @@ def main() -> None:
     figure.axes[0].set(ylabel=f"Speed over {_BASE}", ylim=(0, None))
     figure.axes[0].legend(loc="lower left", ncols=2, fontsize="small")
     layers = len({(each["n"], each["k"]) for each in records})
-    figure.suptitle(f"Geometric mean of {layers} layers, measured on an {saved['run']['gpu']}")
+    figure.suptitle(
+        f"Geometric mean of {layers} layers on a trained model's data, "
+        f"measured on an {saved['run']['gpu']}"
+    )
     figure.savefig(options.picture, dpi=110)
 
 

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import torch
+
 from mxfp4_mm.backends.base import Kernel, LinearKernel, is_installed
 from mxfp4_mm.backends.hopper.config import (
     DirectConfig,
@@ -30,7 +32,9 @@ def _refusal(problem: Problem | LinearProblem) -> str | None:
     if not _serves(problem.target):
         return f"the hopper backend needs an sm_90 GPU, got {problem.target.arch}"
     if not _has_bindings(problem.settings):
-        return "cuda-bindings is not installed; install it, or set MXFP4_BACKEND=triton"
+        # torch brings it from 2.10 on. It must match torch's CUDA, whose NVRTC it then uses.
+        major = (torch.version.cuda or "13").split(".")[0]
+        return f"cuda-bindings is not installed; run `pip install 'cuda-bindings=={major}.*'`"
     return None
 
 

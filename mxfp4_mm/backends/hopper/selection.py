@@ -117,7 +117,8 @@ def costs_of(config: HopperConfig, product: Product, m: int, sms: int) -> tuple[
     """The quantities that a call's time grows with. K is in thousands, and sizes in millions."""
     n, k, row_tiles = product.n, product.k, _row_tiles(m, config.tile_m, product.groups)
     weights = _busy_groups(m, product.groups)
-    blocks = row_tiles * ceil_div(n, config.tile_n) * config.split
+    pair = getattr(config, "multicast", 1)
+    blocks = row_tiles * ceil_div(n, config.tile_n * pair) * pair * config.split
     # A cluster must fit within one group of SMs, which leaves some idle if it has more than two.
     usable = sms if config.split <= 2 else sms * 10 // 11
     per_sm = ceil_div(blocks, max(usable, 1))

@@ -17,7 +17,9 @@ TRITON_OPTIONS = {"enable_fp_fusion": True}
 def require_recent_triton() -> None:
     """Triton 3.5, which torch 2.9 brings, cannot compile the fused kernel."""
     if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
-        raise UnsupportedError(f"the kernels need Triton 3.6 or later, got {triton.__version__}")
+        raise UnsupportedError(
+            f"the kernels need Triton 3.6 or later, got {triton.__version__}; torch 2.10 brings it"
+        )
 
 
 @dataclass(frozen=True)

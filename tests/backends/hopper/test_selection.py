@@ -1,11 +1,13 @@
 """Which configurations exist, and which one a product gets. This needs no GPU."""
 
 import itertools
+import sys
 
 import pytest
+import torch
 
 from benchmarks.candidates import cells_of
-from mxfp4_mm import InputError
+from mxfp4_mm import InputError, UnsupportedError
 from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig, TiledConfig
 from mxfp4_mm.backends.hopper.fitted import VARIANTS, WINNERS
 from mxfp4_mm.backends.hopper.product import Product
@@ -18,6 +20,8 @@ from mxfp4_mm.backends.hopper.selection import (
     variants_of,
     with_ring,
 )
+from mxfp4_mm.problem import Problem, Settings, Shape, Target
+from mxfp4_mm.strategies.registry import plan_strategy
 from tests.backends.hopper.cases import GROUPED_MODES, MODES, product_of
 
 SMS = 132
@@ -33,8 +37,8 @@ ALL_MODES = (*MODES, *GROUPED_MODES)
         ("task", (32, 2880, 512), "direct 16x32"),
         ("task", (64, 7168, 2048), "pipelined 64x128 split 2"),
         ("task", (256, 3072, 1536), "pipelined 64x192 split 2"),
-        ("task", (128, 4096, 4096), "tiled 128x64 8-bit split 2"),
-        ("task", (4096, 4096, 4096), "tiled 256x128 8-bit"),
+        ("task", (128, 4096, 4096), "tiled 128x64 split 2"),
+        ("task", (4096, 4096, 4096), "tiled 256x128"),
         ("bf16", (1, 4096, 4096), "direct 8x16"),
         ("bf16", (64, 4096, 14336), "tiled 64x64 split 2"),
         ("bf16", (128, 14336, 4096), "tiled 128x128"),
@@ -96,6 +100,11 @@ def test_far_shapes_get_a_kernel_that_is_right_for_them(mode):
         assert refusal_of(best_config(product, bucket_of(m, product.groups), SMS), product) is None
 
 
+@pytest.mark.parametrize("mode", ["task", "mxfp4", "grouped mxfp4"])
+def test_int8_is_never_offered_since_a_trained_models_activations_do_not_fit_it(mode):
+    assert {getattr(config, "bits", 16) for config in variants_of(product_of(mode, 16, 64))} == {16}
+
+
 def test_integer_sums_that_could_overflow_are_refused():
     assert refusal_of(TiledConfig(256, 128, 8), Product(16, 232960)) is None
     assert "overflow" in refusal_of(TiledConfig(256, 128, 8), Product(16, 233024))
@@ -136,3 +145,13 @@ def test_every_released_configuration_with_a_launch_of_its_own_still_has_a_kerne
 def test_configurations_that_cannot_work_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize(("cuda", "major"), [("12.8", 12), ("13.0", 13)])
+def test_without_cuda_bindings_the_advice_names_those_for_torchs_cuda(monkeypatch, cuda, major):
+    """torch 2.9 brings none, and a Triton that is too old to stand in."""
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setitem(sys.modules, "cuda", None)
+    target = Target(torch.device("cuda", 0), "", "sm_90", SMS)
+    with pytest.raises(UnsupportedError, match=f"pip install 'cuda-bindings=={major}.\\*'`$"):
+        plan_strategy("auto", Problem(Shape(4, 32, 256), target, Settings()))
