@@ -12,11 +12,11 @@ if find_spec("mxfp4_mm") is None:
 if "torch" not in sys.modules:  # HIP reads this when it starts, which it cannot have done yet
     os.environ.setdefault("HIP_FORCE_DEV_KERNARG", "1")
 
-from mxfp4_mm.runtime.dispatch import run_task
-from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm import gemm
+from mxfp4_mm.runtime.dispatch import task_operands
 from task import input_t, output_t
 
 
 def custom_kernel(data: input_t) -> output_t:
     """Run the strategy that MXFP4_STRATEGY names, or `auto`."""
-    return run_task(data, current_settings())
+    return gemm(*task_operands(data))

@@ -72,7 +72,7 @@ class Mixture:
         def layer(up: Tensor, down: Tensor, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
             rows, ends, places = sort_rows(x, index, EXPERTS)
             rows = GATE(grouped_mm(rows, up.mT, offs=ends))
-            return sum_rows(grouped_mm(rows, down.mT, offs=ends), places, weights)
+            return sum_rows(grouped_mm(rows, down.mT, offs=ends), places, weights, ends)
 
         copies = [functools.partial(layer, *map(torch.clone, self.values)) for _ in range(_COPIES)]
         return Entrant(copies, has_bias=False)
@@ -99,7 +99,7 @@ class Mixture:
         def layer(stacks: Any, overlap: bool, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
             rows, offsets, places = sort_rows(x, index, EXPERTS + 1)
             rows = GATE(stacks[0](rows, offsets, overlap, follows_sort=True))
-            return sum_rows(stacks[1](rows, offsets, overlap), places, weights)
+            return sum_rows(stacks[1](rows, offsets, overlap), places, weights, offsets)
 
         pairs = zip(self.weights, self.biases, strict=True)
         stacks = [HummingStack(*pair, activations == "fp8", padding) for pair in pairs]

@@ -110,20 +110,22 @@ class MXFP4Experts(nn.Module):
     def _mix(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         rows, ends, places = sort_rows(x, index, self.num_experts)
         rows = apply_linear(rows, *self._operands(0), ends, self.hidden_size, self.activations)
-        rows, width = self.act_fn(rows).to(x.dtype), self.intermediate_size
-        rows = apply_linear(rows, *self._operands(1), ends, width, self.activations)
-        return sum_rows(rows, places, weights)
+        gated, shape = self.act_fn(rows), (rows.shape[0], self.intermediate_size)
+        if require_tensor("act_fn's result", gated, FLOAT_DTYPES).shape != shape:
+            raise InputError(f"act_fn: expected a result {list(shape)}, got {list(gated.shape)}")
+        rows = apply_linear(gated.to(x.dtype), *self._operands(1), ends, shape[1], self.activations)
+        return sum_rows(rows, places, weights, ends)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`[T, H]` to `[T, H]`, given each token's experts and their weights as `[T, choices]`.
 
-        An index that names no expert adds nothing. The result has the input's dtype, even under
-        autocast, as transformers' experts do.
+        An index that names no expert adds nothing, whatever its weight. The result has the
+        input's dtype, even under autocast, as transformers' experts do.
         """
         self._check(hidden_states, top_k_index, top_k_weights)
         x = autocast_input(hidden_states) if any_autocast() else hidden_states
         widest = max(self.hidden_size, 2 * self.intermediate_size) + 32
-        most = MAX_ELEMENTS // (widest * top_k_index.shape[1])  # what `grouped_linear` can take
+        most = MAX_ELEMENTS // (widest * top_k_index.shape[1])  # which bounds the temporaries
         if x.shape[0] <= most:
             return self._mix(x, top_k_index, top_k_weights).to(hidden_states.dtype)
         pieces = zip(*(t.split(most) for t in (x, top_k_index, top_k_weights)), strict=True)

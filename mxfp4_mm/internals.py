@@ -37,10 +37,6 @@ borrow_on_gpu: Callable[[int, int], int] = _private(
 give_back_on_gpu: Callable[[int], None] = _private(
     "torch._C:_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
 )
-# Whether a dispatch mode may be watching. If so, calls go through the operator, as any call may.
-in_dispatch_mode: Callable[[], bool] = _private(
-    "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
-)
 current_gpu: Callable[[], int] = _private("torch._C:_cuda_getDevice", None) or (
     lambda: torch.cuda.current_device()
 )
@@ -48,16 +44,28 @@ current_gpu: Callable[[], int] = _private("torch._C:_cuda_getDevice", None) or (
 any_autocast: Callable[[], bool] = _private("torch._C:_is_any_autocast_enabled", lambda: True)
 _in_functorch = _private("torch._C:_are_functorch_transforms_active", lambda: True)
 _forward_ad = vars(torch.autograd.forward_ad)
+_dispatch_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_function_modes = _private("torch._C:_len_torch_function_stack", lambda: 2)
+_function_mode_at = _private("torch._C:_get_function_stack_at", lambda place: None)
+_DefaultDevice = _private("torch.utils._device:DeviceContext", None)
 
 
-def in_forward_mode() -> bool:
-    """Whether forward-mode autograd may be under way."""
-    return _forward_ad.get("_current_level", 0) >= 0
+def in_mode() -> bool:
+    """Whether a dispatch mode, a function mode or forward-mode autograd may be watching.
+
+    A default device is a function mode too, but it concerns only the functions that make tensors.
+    """
+    return (
+        _dispatch_modes() > 0
+        or ((count := _function_modes()) > 1)
+        or (count == 1 and type(_function_mode_at(0)) is not _DefaultDevice)
+        or _forward_ad.get("_current_level", 0) >= 0
+    )
 
 
 def in_function_transform() -> bool:
-    """Whether that, or one of torch.func's transforms, may be under way."""
-    return _in_functorch() or in_forward_mode()
+    """Whether forward-mode autograd, or one of torch.func's transforms, may be under way."""
+    return _in_functorch() or _forward_ad.get("_current_level", 0) >= 0
 
 
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards", None)

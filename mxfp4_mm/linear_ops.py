@@ -12,7 +12,7 @@ from mxfp4_mm.runtime.linear import check_linear, group_of_rows, require_activat
 from mxfp4_mm.runtime.operands import check_out, overlaps
 from mxfp4_mm.runtime.repeats import repeat_linear
 from mxfp4_mm.transforms import batching_rule, is_observed, is_transformed
-from mxfp4_mm.weight import MXFP4Weight
+from mxfp4_mm.weight import MXFP4Weight, check_weight
 
 Tensor = torch.Tensor
 
@@ -41,6 +41,10 @@ def _backward_op(
     gradient: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, k: int
 ) -> Tensor:
     """`gradient @ weight`, with one matrix at a time expanded for the vendor's BLAS."""
+    check_weight(codes, scales, k)
+    stack = () if ends is None else ends.shape
+    if codes.shape[:-1] != (*stack, *gradient.shape[-1:]) or (stack and gradient.ndim != 2):
+        raise InputError(f"gradient: {list(gradient.shape)} does not fit {list(codes.shape)}")
     # fp16 cannot hold every weight, and many CPUs are slow in bf16.
     is_narrow = gradient.dtype is torch.bfloat16 and gradient.is_cuda
     dtype = gradient.dtype if is_narrow or gradient.dtype is torch.float64 else torch.float32
@@ -135,9 +139,7 @@ def apply_linear(
         result = repeat_linear(x, codes, scales, bias, ends, k, activations)
         if result is not None:
             return result
-    if not (
-        is_observed(x) or (bias is not None and bias.requires_grad and torch.is_grad_enabled())
-    ):
+    if not is_observed(x, codes, scales, bias, ends):
         return run_linear(x, codes, scales, bias, ends, k, activations, is_repeatable=True)
     check_linear(x, codes, scales, bias, ends, k)
     call = _Transformable.apply if is_transformed() else linear_op
@@ -176,10 +178,8 @@ def linear(
     check_linear(*operands)
     check_out(out, x, weight.codes.shape[0])
     inputs = [tensor for tensor in operands[:4] if tensor is not None]
-    is_direct = not any(map(is_observed, (x, out))) and not (
-        bias is not None and bias.requires_grad
-    )
-    is_direct = is_direct and out.is_contiguous() and out.data_ptr() % 16 == 0 and not out.is_neg()
+    is_direct = not is_observed(*inputs, out) and not out.is_neg()
+    is_direct = is_direct and out.is_contiguous() and out.data_ptr() % 16 == 0
     if not is_direct or any(overlaps(out, tensor) for tensor in inputs):
         return out.copy_(apply_linear(*operands, activations))
     run_linear(*operands, activations, out)

@@ -113,7 +113,7 @@ def gemm(
         raise InputError(f"strategy: expected a name or routes, got {strategy!r}")
     if out is not None:
         check_out(out, a, b_shuffle.shape[0])
-    if is_observed(a):
+    if is_observed(a, b_shuffle, b_scale_sh):
         call = _Transformable.apply if is_transformed() else gemm_op
         result = call(a, byte_view(b_shuffle), byte_view(b_scale_sh), strategy)
     else:

@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.internals import in_dispatch_mode, in_function_transform
+from mxfp4_mm.internals import in_function_transform, in_mode
 
 
-def is_observed(x: torch.Tensor) -> bool:
+def is_observed(*tensors: torch.Tensor | None) -> bool:
     """Whether torch must see the call. If not, skipping its dispatcher saves host time."""
-    return (
-        torch.compiler.is_compiling()
-        or type(x) is not torch.Tensor
-        or (x.requires_grad and torch.is_grad_enabled())
-        or x.is_meta
-        or in_dispatch_mode()
-        or in_function_transform()
-        or torch.jit.is_tracing()
-    )
+    if torch.compiler.is_compiling():
+        return True
+    for each in tensors:
+        if each is not None and (
+            type(each) not in (torch.Tensor, torch.nn.Parameter)
+            or (each.requires_grad and torch.is_grad_enabled())
+            or each.is_meta
+        ):
+            return True
+    return in_mode() or in_function_transform() or torch.jit.is_tracing()
 
 
 def is_transformed() -> bool:

@@ -113,6 +113,34 @@ def test_strays_add_nothing_and_views_and_empty_inputs_are_taken(device):
     assert case.layer(x[:0], index[:0], weights[:0]).shape == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_padding_adds_nothing_whatever_it_holds(device, has_gradient):
+    case = Case(device)
+    x, index, weights = case.inputs(4)
+    index[1], index[2, 0] = -1, EXPERTS
+    x[1], weights[1], weights[2, 0] = torch.nan, torch.nan, torch.inf
+    y = case.layer(x.requires_grad_(has_gradient), index, weights.requires_grad_(has_gradient))
+    assert_rows_near(y, case.exact(x, index, weights))
+    assert not y[1].any()
+    if has_gradient:
+        y.sum().backward()
+        assert x.grad.isfinite().all() and not x.grad[1].any() and not weights.grad[1].any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("gate", ["gpt-oss", "silu"])
+@pytest.mark.parametrize("shape", [(8,), (2, 6, 8), (2, 1, 3, 8), (0, 8), (3, 0)], ids=str)
+def test_swiglu_splits_the_last_axis(device, gate, shape):
+    swiglu, of_one_row, _ = GATES[gate]
+    x = torch.randn(shape)
+    exact = of_one_row(x.movedim(-1, 0)).movedim(0, -1)
+    torch.testing.assert_close(swiglu(x.to(device)).cpu(), exact)
+    torch.testing.assert_close(
+        torch.ops.mxfp4_mm.swiglu(x.to(device), *vars(swiglu).values()).cpu(), exact
+    )
+
+
 def test_more_tokens_than_a_product_takes_go_in_pieces(monkeypatch):
     case = Case("cpu")
     for module in ("mxfp4_mm.runtime.linear", experts_module.__name__):
@@ -159,6 +187,7 @@ def test_it_is_saved_copied_and_cast_as_any_layer():
 def test_bad_arguments_are_named():
     case = Case("cpu")
     (x, index, weights), (up, down) = case.inputs(4), case.layer.mxfp4_weights
+    operators = torch.ops.mxfp4_mm
     for call, message in (
         (lambda: case.layer(x[:, :64], index, weights), r"hidden_states: .* \[tokens, 96\]"),
         (lambda: case.layer(x, index[:3], weights[:3]), r"one shape \[4, choices\]"),
@@ -169,6 +198,18 @@ def test_bad_arguments_are_named():
         (lambda: MXFP4Experts(up.codes, down), "up: expected a stack"),
         (lambda: MXFP4Experts(up, down, case.biases[1]), "gate_up_proj_bias: expected shape"),
         (lambda: MXFP4Experts(up, down, act_fn="silu"), "act_fn: expected"),
+        (
+            lambda: MXFP4Experts(up, down, act_fn=lambda y: y[1:, :64])(x, index, weights),
+            "a result",
+        ),
+        (lambda: Swiglu()(x[:, :5]), r"rows: expected shape \[..., 2 I\], got \[4, 5\]"),
+        (lambda: Swiglu()(x[0, 0]), "rows: expected shape"),
+        (lambda: Swiglu()(index), "rows: expected dtype"),
+        (lambda: operators.swiglu(x[:, :5], 1, None, 0, True), "rows: expected shape"),
+        (lambda: operators.sort_rows(x, index[:3], 5), r"index: expected shape \[4, choices\]"),
+        (lambda: operators.sort_rows(x[None], index, 5), r"x: expected shape \[tokens, K\]"),
+        (lambda: operators.sum_rows(x, index, weights[:, :1]), r"weights: .* shape \[4, 3\]"),
+        (lambda: operators.linear_backward(x, up.codes, up.scales, None, 96), "does not fit"),
         (lambda: Swiglu(limit=0), "limit: expected a positive"),
         (lambda: Swiglu(alpha=None), "alpha: expected a finite"),
     ):
@@ -203,11 +244,11 @@ def test_on_a_gpu_each_step_traces_to_an_operator_with_its_twins_shapes():
             weights = torch.empty(7, 3, device=device)
             with Recorder():
                 rows, ends, places = sort_rows(x, index, 5)
-                results = rows, ends, places, GPT_OSS(rows), sum_rows(rows, places, weights)
+                results = rows, ends, places, GPT_OSS(rows), sum_rows(rows, places, weights, ends)
         return calls, [(each.shape, each.dtype) for each in results]
 
     calls, results = traced("cuda")
-    assert calls == ["mxfp4_mm::sort_rows", "mxfp4_mm::swiglu", "mxfp4_mm::sum_rows"]
+    assert calls == ["mxfp4_mm::sort_rows", "mxfp4_mm::swiglu", "mxfp4_mm::sum_routed_rows"]
     assert results == traced("cpu")[1]
 
 

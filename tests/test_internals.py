@@ -50,7 +50,7 @@ def test_a_dispatch_mode_is_never_missed(names):
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False):
-        assert names["in_dispatch_mode"]()
+        assert names["in_mode"]()
 
 
 @pytest.mark.hopper

@@ -221,6 +221,32 @@ def test_each_expert_takes_its_own_rows(device, activations, ends):
         assert_close(grouped_linear(x, weight, ends, bias, activations=activations), expected)
 
 
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("ends", ENDS.values(), ids=ENDS)
+def test_a_batch_past_the_kernels_limit_goes_in_pieces(device, monkeypatch, activations, ends):
+    for module in ("mxfp4_mm.runtime.linear", "mxfp4_mm.shapes"):
+        monkeypatch.setattr(f"{module}.MAX_ELEMENTS", 6 * 1024)
+    x, w, bias = case(140, 33, 96, experts=(5,))
+    stack, one = (MXFP4Weight.from_float(each).to(device) for each in (w, w[0]))
+    linear(x[None, :2].to(device), one, bias[0].to(device), activations=activations)
+    y = linear(x.view(2, 70, 96).to(device), one, bias[0].to(device), activations=activations)
+    assert_close(y, exact_linear(x, w[0], bias[0], activations).view(2, 70, 33))
+    on_device = x.to(device), stack, torch.tensor(ends).int().to(device), bias.to(device)
+    y = grouped_linear(*on_device, activations=activations)
+    assert_close(y, exact_grouped_linear(x, w, bias, ends, activations))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize(("n", "k"), [(4097, 64), (24, 4096)], ids=["result", "input"])
+def test_a_layer_takes_more_than_2_to_the_31_elements(activations, n, k):
+    x, w, bias = case(7, n, k)
+    layer = MXFP4Linear.from_weight(MXFP4Weight.from_float(w), bias, activations=activations).cuda()
+    y = layer(x.cuda().repeat(75000, 1, 1))
+    assert_close(y[-1], exact_linear(x, w, bias, activations))
+    assert (y - y[-1]).abs_().max() < 0.04
+
+
 def test_gradients_and_function_transforms():
     x, w, bias = case(4, 24, 40, torch.float32)
     weight = MXFP4Weight.from_float(w)
@@ -300,7 +326,6 @@ END = torch.tensor([4], dtype=torch.int32)
         (lambda: linear(X, ONE.to("meta")), "weight: expected device cpu"),
         (lambda: linear(X, ONE, activations="int8"), "expected one of bf16, fp8, mxfp4"),
         (lambda: linear(X, ONE, out=X), r"out: expected shape \[4, 32\]"),
-        (lambda: linear(X[:1].expand(2**26, 64), ONE), r"fewer than 2\^31"),
         (lambda: grouped_linear(X, ONE, END), "weight: expected a stack"),
         (lambda: grouped_linear(X, STACK, END.long()), "ends: expected dtype torch.int32"),
         (lambda: grouped_linear(X, STACK, END.repeat(2)), r"ends: expected shape \[1\]"),

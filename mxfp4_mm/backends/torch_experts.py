@@ -25,12 +25,14 @@ def swiglu(
     rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
 ) -> Tensor:
     wide = _widened(rows)
-    gate, up = (wide[:, ::2], wide[:, 1::2]) if interleaved else wide.chunk(2, 1)
+    gate, up = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.tensor_split(2, -1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (gate * (alpha * gate).sigmoid() * (up + shift)).to(rows.dtype)
 
 
-def sum_rows(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+def sum_rows(rows: Tensor, places: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     chosen = _widened(rows.index_select(0, places.flatten()).unflatten(0, places.shape))
-    return (chosen * weights[..., None]).sum(1).to(rows.dtype)
+    is_routed = (places < ends[-1])[..., None]
+    products = chosen.where(is_routed, 0) * weights[..., None].where(is_routed, 0)
+    return products.sum(1).to(rows.dtype)

@@ -121,7 +121,8 @@ def _flatten(settings: Settings, names: list[str]) -> Flattener:
             entry += [f"ROUTES = {source_of(routes)}"]
             entry += [f"{table}[{source_of(settings.strategy)}] = {strategy}"]
     entry += [f"\nSETTINGS = {source_of(settings)}", "def custom_kernel(data):"]
-    entry += [f"    return {PACKAGE}.runtime.dispatch.run_task(data, SETTINGS)"]
+    call = "{0}.run_gemm(*{0}.task_operands(data), SETTINGS.strategy, SETTINGS)"
+    entry += ["    return " + call.format(f"{PACKAGE}.runtime.dispatch")]
     generated = {_REGISTRIES: "\n".join(registries), _ENTRY: "\n".join(entry)}
     return Flattener(generated, plugins, lambda name: _is_joined(name, plugins), replacements)
 

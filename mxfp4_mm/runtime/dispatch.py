@@ -45,8 +45,8 @@ def run_gemm(
     return plan.run(kernel_ready(a), kernel_ready(b_shuffle), kernel_ready(b_scale_sh))
 
 
-def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:
-    """The task's `custom_kernel`. It reads neither B nor B_q."""
+def task_operands(data: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """What `custom_kernel` reads of the task's input, which is neither B nor B_q."""
     if not isinstance(data, tuple | list) or len(data) != 5:
         got = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
         raise InputError(f"data: expected (A, B, B_q, B_shuffle, B_scale_sh), got {got}")
@@ -54,4 +54,4 @@ def run_task(data: Sequence[torch.Tensor], settings: Settings) -> torch.Tensor:
     check_operands(a, b_shuffle, b_scale_sh)
     if a.ndim != 2:
         raise InputError(f"a: expected 2 dimensions, got shape {list(a.shape)}")
-    return run_gemm(a, b_shuffle, b_scale_sh, settings.strategy, settings)
+    return a, b_shuffle, b_scale_sh

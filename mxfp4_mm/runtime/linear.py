@@ -188,11 +188,17 @@ def run_linear(
     n, size = weight_shape[-2], x.numel()
     if size == 0:
         return x.new_empty((*shape[:-1], n)) if out is None else out
-    most_elements = MAX_ELEMENTS // max(k + 32, n) * k
-    if size > most_elements:
-        raise InputError(
-            f"x: expected it and the result to have fewer than 2^31 elements, got {shape}"
-        )
+    # A strategy may pad N and K.
+    most_rows = max(MAX_ELEMENTS // max(k + K_MULTIPLE, n + N_MULTIPLE), 1)
+    most_elements = most_rows * k
+    if size > most_elements:  # the kernels index with 32 bits
+        out = x.new_empty((*shape[:-1], n)) if out is None else out
+        step = most_rows // 8 * 8 or most_rows  # which keeps each piece of `out` aligned
+        pieces = zip(x.reshape(-1, k).split(step), out.view(-1, n).split(step), strict=True)
+        for number, (rows, into) in enumerate(pieces):
+            own = None if ends is None else (ends.long() - number * step).clamp(min=0).int()
+            run_linear(rows, codes, scales, bias, own, k, activations, into)
+        return out
     if is_repeatable:
         remember_linear(run, most_elements, x, codes, scales, bias, ends, k, activations)
     x = kernel_ready(x)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import is_grad_enabled
 
-from mxfp4_mm.internals import current_gpu, in_forward_mode, tensors_matcher
+from mxfp4_mm.internals import current_gpu, in_mode, tensors_matcher
 from mxfp4_mm.problem import Linear, Settings
 from mxfp4_mm.runtime.variables import current_settings
 
@@ -33,6 +33,8 @@ def repeat_linear(
     activations: str,
 ) -> Tensor | None:
     """The result, or None if the call must go the long way."""
+    if in_mode():
+        return None
     tensors: Any = (x, codes, scales) if bias is None else (x, codes, scales, bias)
     if ends is not None:
         tensors += (ends,)
@@ -40,7 +42,7 @@ def repeat_linear(
     for settings, has_grad, matches, run, gpu, most_elements in kinds:
         if has_grad is is_grad_enabled() and matches(*tensors) and settings is current_settings():
             is_ready = x.is_contiguous() and 0 < x.numel() <= most_elements
-            if is_ready and (gpu is None or gpu == current_gpu()) and not in_forward_mode():
+            if is_ready and (gpu is None or gpu == current_gpu()):
                 return run(x, codes, scales, bias, None, ends)
             break
     return None

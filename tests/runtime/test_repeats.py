@@ -8,10 +8,23 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, UnsupportedError, grouped_linear, linear
+from mxfp4_mm import (
+    InputError,
+    MXFP4Linear,
+    MXFP4Weight,
+    UnsupportedError,
+    gemm,
+    grouped_linear,
+    linear,
+    pack_weight,
+)
+from submission import custom_kernel
 from tests.helpers import DEVICES
+from tests.test_experts import Case
 
 EYE = MXFP4Weight.from_float(torch.eye(32))
 
@@ -83,6 +96,78 @@ def test_a_dispatch_mode_still_sees_the_call(x):
     assert counter.get_total_flops() == 7
 
 
+def calls_on(device):
+    """Each public call, as a function of x `[4, 64]`."""
+    w, experts = torch.randn(64, 64, device=device).bfloat16(), Case(device, sizes=(64, 32))
+    one, stack, packed = MXFP4Weight.from_float(w), MXFP4Weight.from_float(w[None]), pack_weight(w)
+    ends, routing = torch.tensor([4], device=device).int(), experts.inputs(4)[1:]
+    layer = MXFP4Linear.from_weight(one)
+    return {
+        "gemm": lambda x: gemm(x, *packed),
+        "custom_kernel": lambda x: custom_kernel((x, w, None, *packed)),
+        "linear": lambda x: linear(x, one),
+        "linear into out": lambda x: linear(x, one, out=torch.empty_like(x)),
+        "grouped_linear": lambda x: grouped_linear(x, stack, ends),
+        "layer": lambda x: layer(x),
+        "experts": lambda x: experts.layer(x, *routing),
+    }
+
+
+TRACERS = {
+    "make_fx": lambda call, x: make_fx(call)(x),
+    "before dispatch": lambda call, x: make_fx(call, pre_dispatch=True)(x),
+    "jit": lambda call, x: torch.jit.trace(call, x, check_trace=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_trace_made_after_a_call_holds_the_product(device, tracer):
+    x, other = torch.randn(2, 4, 64, device=device).bfloat16()
+    for name, call in calls_on(device).items():
+        if (name, tracer) != ("layer", "jit"):  # which takes no parameters from a closure
+            call(x)
+            traced = TRACERS[tracer](call, x)
+            assert "mxfp4_mm" in traced.code and torch.equal(traced(other), call(other)), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
+def test_a_mode_entered_after_a_call_sees_the_operator(device, kind):
+    class Recorder(kind):
+        def record(self, function, types, arguments=(), options=None):
+            seen.append(str(function))
+            return function(*arguments, **options or {})
+
+        __torch_function__ = __torch_dispatch__ = record
+
+    x = torch.randn(4, 64, device=device).bfloat16()
+    for name, call in calls_on(device).items():
+        seen, expected = [], call(x)
+        with Recorder():
+            assert torch.equal(call(x), expected)
+        assert {"mxfp4_mm.gemm.default", "mxfp4_mm.linear.default"} & set(seen), name
+
+
+def test_a_subclass_of_tensor_among_the_other_operands_sees_the_operator(x):
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, arguments, options)
+
+    seen = []
+    linear(x, MXFP4Weight(EYE.codes.as_subclass(Watched), EYE.scales, 32))
+    assert torch.ops.mxfp4_mm.linear.default in seen
+
+
+def test_a_default_device_keeps_the_short_way(x, monkeypatch):
+    monkeypatch.delattr("mxfp4_mm.linear_ops.linear_op")
+    with torch.device("cpu"):
+        assert torch.equal(linear(x, EYE), x)
+
+
 def test_tracing_with_symbolic_sizes_sees_the_call(x):
     def call(x, codes, scales):
         return linear(x, MXFP4Weight(codes, scales, 32))
@@ -110,14 +195,6 @@ def test_ends_are_not_taken_for_a_bias(x):
     grouped_linear(x, stack, ends)
     with pytest.raises(InputError, match="expected one matrix"):
         linear(x, stack, ends)
-
-
-def test_the_limit_of_size_still_holds(monkeypatch):
-    monkeypatch.setattr("mxfp4_mm.runtime.linear.MAX_ELEMENTS", 4096)
-    weight = MXFP4Weight.from_float(torch.ones(5, 96))
-    linear(torch.ones(32, 96), weight)
-    with pytest.raises(InputError, match=r"fewer than 2\^31"):
-        linear(torch.ones(33, 96), weight)
 
 
 def test_no_tensor_is_kept():

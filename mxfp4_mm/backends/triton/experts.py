@@ -50,15 +50,16 @@ class TritonSteps:
     def swiglu(
         self, rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
     ) -> Tensor:
-        count, width = rows.shape[0], rows.shape[1] // 2
-        out, programs = rows.new_empty((count, width)), count * ceil_div(width, self._columns)
+        width = rows.shape[-1] // 2
+        out = rows.new_empty((*rows.shape[:-1], width))
+        programs = out.numel() // width * ceil_div(width, self._columns)
         gate = alpha, limit, shift, interleaved
         self._launch(swiglu_kernel, programs, rows, out, *gate, width, self._columns)
         return out
 
-    def sum_rows(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    def sum_rows(self, rows: Tensor, places: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         (tokens, choices), width = places.shape, rows.shape[1]
         out, programs = rows.new_empty((tokens, width)), tokens * ceil_div(width, self._columns)
-        sizes = choices, width, self._columns, _CHOICES_AT_A_TIME
-        self._launch(sum_rows_kernel, programs, rows, places, weights, out, *sizes)
+        sizes = choices, len(ends), width, self._columns, _CHOICES_AT_A_TIME
+        self._launch(sum_rows_kernel, programs, rows, places, weights, ends, out, *sizes)
         return out

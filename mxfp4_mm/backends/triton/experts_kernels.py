@@ -6,15 +6,14 @@ No kernel is compiled for a number of tokens or of choices, and none uses atomic
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
 def _tl_follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
     """With programmatic dependent launch, no memory may be touched before this."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+    if OVERLAP:  # spelled out, since a Triton that was built for AMD alone has no `extra.cuda`
+        code: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -143,8 +142,10 @@ def sum_rows_kernel(
     rows_ptr: tl.tensor,
     places_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
     out_ptr: tl.tensor,
     choices: tl.tensor,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -154,11 +155,13 @@ def sum_rows_kernel(
     _tl_follow_previous_kernel(OVERLAP)
     token, columns = _tl_row_and_columns(WIDTH, COLUMNS)
     total, last = tl.zeros((COLUMNS,), tl.float32), (token + 1) * choices
+    end = tl.load(ends_ptr + EXPERTS - 1)  # rows from here on have no expert
     for first in range(token * choices, last, CHOICES):
         pair = (first + tl.arange(0, CHOICES))[:, None]
-        places = tl.load(places_ptr + pair, pair < last, other=0).to(tl.int64)
+        places = tl.load(places_ptr + pair, pair < last, other=-1).to(tl.int64)
         weights = tl.load(weights_ptr + pair, pair < last, other=0.0).to(tl.float32)
-        inside = (pair < last) & (columns < WIDTH)[None, :]
+        is_routed = (places >= 0) & (places < end)
+        weights, inside = tl.where(is_routed, weights, 0.0), is_routed & (columns < WIDTH)[None, :]
         rows = tl.load(rows_ptr + places * WIDTH + columns[None, :], inside, other=0.0)
         total += tl.sum(rows.to(tl.float32) * weights, 0)
     out_ptr += token.to(tl.int64) * WIDTH

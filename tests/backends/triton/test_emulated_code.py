@@ -196,9 +196,9 @@ def test_the_code_around_the_experts_is_what_was_emulated(monkeypatch):
         steps = TritonSteps(MI355X.capabilities)
         for tokens in (7, 300):
             x = torch.empty((tokens, 96), dtype=torch.bfloat16, device="meta")
-            rows, _, places = steps.sort_rows(x, x.new_empty((tokens, 3), dtype=torch.int64), 5)
+            rows, ends, places = steps.sort_rows(x, x.new_empty((tokens, 3), dtype=torch.int64), 5)
         steps.swiglu(rows, 1.0, None, 0.0, False), steps.swiglu(rows, 1.702, 7.0, 1.0, True)
-        steps.sum_rows(rows, places, places.float())
+        steps.sum_rows(rows, places, places.float(), ends)
 
     assert_emulated("gfx950 experts", digest_of_launches(monkeypatch, "gfx950", launch_each))
 

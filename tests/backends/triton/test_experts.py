@@ -103,8 +103,10 @@ def test_the_weighted_sum_is_in_float32(step, choices, dtype):
     rows, weights = torch.randn(3 * choices, WIDTH).bfloat16(), torch.rand(3, choices).to(dtype)
     rows[0] = math.nan  # which must reach one token alone
     places = torch.randperm(3 * choices).int().view(3, -1)
-    exact = torch.einsum("tcw,tc->tw", rows.double()[places], weights.double())
-    assert_rounded_once(step("sum_rows", rows, places, weights), exact, 1e-5)
+    ends = torch.tensor([1, len(rows) - 2], dtype=torch.int32)
+    exact = torch.einsum("tcw,tc->tw", rows.double()[places], weights.double() * (places < ends[1]))
+    rows[-1], weights[places >= ends[1]] = math.inf, math.nan  # these have no expert
+    assert_rounded_once(step("sum_rows", rows, places, weights, ends), exact, 1e-5)
 
 
 @pytest.mark.slow
@@ -128,9 +130,11 @@ def test_five_kernels_serve_every_size_and_compile_with_no_gpu(monkeypatch, gpu)
     steps = TritonSteps(ARCHITECTURES["sm_90"] if gpu[0] == "cuda" else GFX950)
     for tokens, choices in itertools.product((1, 16, 33, 4096), (1, 4, 16)):
         x = torch.empty(tokens, 2880, dtype=torch.bfloat16, device="meta")
-        rows, _, places = steps.sort_rows(x, x.new_empty((tokens, choices), dtype=torch.int64), 32)
+        rows, ends, places = steps.sort_rows(
+            x, x.new_empty((tokens, choices), dtype=torch.int64), 32
+        )
         steps.swiglu(x.new_empty((len(rows), 5760)), 1.702, 7.0, 1.0, True)
-        steps.sum_rows(rows, places, x.new_empty(places.shape))
+        steps.sum_rows(rows, places, x.new_empty(places.shape), ends)
     functions = [each for name, each in vars(experts_kernels).items() if name.endswith("_kernel")]
     kernels = [kernel for each in functions for kernel in each.device_caches[gpu][0].values()]
     assert len(kernels) == 5
