@@ -13,7 +13,7 @@ if "torch" not in sys.modules:  # HIP reads this when it starts, which it cannot
     os.environ.setdefault("HIP_FORCE_DEV_KERNARG", "1")
 
 from mxfp4_mm import gemm
-from mxfp4_mm.runtime.dispatch import task_operands
+from mxfp4_mm.runtime.operands import task_operands
 from task import input_t, output_t
 
 

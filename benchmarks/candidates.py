@@ -1,13 +1,12 @@
 """The configurations and the shapes that `benchmarks.sweep` times."""
 
-from mxfp4_mm.backends.hopper.config import (
-    DirectConfig,
-    HopperConfig,
-    PipelinedConfig,
-    TiledConfig,
-)
-from mxfp4_mm.backends.hopper.product import Product
-from mxfp4_mm.shapes import BENCHMARK_SHAPES, TASK_SHAPES
+from mxfp4_mm.backends.cuda.config import CudaConfig
+from mxfp4_mm.backends.cuda.direct import DirectConfig
+from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.tiled import TiledConfig
+from mxfp4_mm.problem import TASK_OPERATION, Operation, Problem, Settings
+from mxfp4_mm.shapes import BENCHMARK_SHAPES, TASK_SHAPES, Shape
+from mxfp4_mm.target import Target
 
 # tile_m, tile_n, warps, split
 _DIRECT_STANDARD = (
@@ -85,13 +84,13 @@ _FP8_ONLY = [
     *(TiledConfig(64, 128, 8, split=s, step=256) for s in (2, 1)),
     TiledConfig(64, 256, 8, slabs=2, step=256),
 ]
-_STANDARD: list[HopperConfig] = [
+_STANDARD: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
     *_SIXTEEN_BITS,
 ]
 
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
-_GROUPED: list[HopperConfig] = [
+_GROUPED: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
     *(TiledConfig(m, n, step=256) for m in (8, 16, 24, 32, 48) for n in (128, 192)),
     *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
@@ -106,7 +105,7 @@ _GROUPED_FP8 = [
 
 # MXFP4 activations get no 8-bit tiles. A trained model's do not fit int8, and would only pay for
 # the attempt.
-CANDIDATES: dict[str, list[HopperConfig]] = {
+CANDIDATES: dict[str, list[CudaConfig]] = {
     "task": [
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
         *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
@@ -167,18 +166,23 @@ _STACKS = (
 _ROWS_AN_EXPERT = (1 / 8, 1 / 2, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 
 
-def cells_of(mode: str) -> dict[Product, tuple[int, ...]]:
-    """The products that a mode is timed on, each with its values of M."""
-    if mode == "task":
-        return {Product(n, k): ms for (n, k), ms in (SHAPES | _TALL).items()}
-    if (activations := mode.removeprefix("grouped ")) == mode:
-        return {Product(n, k, mode, shuffled=False): ms for (n, k), ms in SHAPES.items()}
-    return {
-        Product(n, k, activations, False, groups=e): tuple(int(e * r) for r in _ROWS_AN_EXPERT)
-        for n, k, e in _STACKS
-    }
+def cells_of(mode: str, target: Target) -> list[Problem]:
+    """The problems that a mode is timed on. Those of one weight stand together."""
+    activations, settings = mode.removeprefix("grouped "), Settings()
+    if activations != mode:
+        return [
+            Problem(Shape(int(e * rows), n, k), target, settings, operation)
+            for n, k, e in _STACKS
+            for operation in [Operation(activations, False, e, "standard", grouped=True)]
+            for rows in _ROWS_AN_EXPERT
+        ]
+    operation = TASK_OPERATION if mode == "task" else Operation(mode, layout="standard")
+    shapes = SHAPES | _TALL if mode == "task" else SHAPES
+    return [
+        Problem(Shape(m, *nk), target, settings, operation) for nk in shapes for m in shapes[nk]
+    ]
 
 
-def is_benchmark(product: Product, m: int) -> bool:
+def is_benchmark(problem: Problem) -> bool:
     """Whether the task scores this call, which it does by the cold time alone."""
-    return product.shuffled and (m, product.n, product.k) in BENCHMARK_SHAPES
+    return problem.operation == TASK_OPERATION and problem.shape in BENCHMARK_SHAPES

@@ -17,9 +17,9 @@ from torch.nn.functional import linear, pad
 
 from benchmarks.timing import time_in_graph
 from mxfp4_mm import MXFP4Experts, MXFP4Weight, Swiglu, precompile
-from mxfp4_mm.files import write_atomically
 from mxfp4_mm.harness.oracle import exact_activations
-from mxfp4_mm.routing import sort_rows, sum_rows
+from mxfp4_mm.ops.moe import sort_rows, sum_rows
+from mxfp4_mm.support.files import write_atomically
 
 Tensor = torch.Tensor
 EXPERTS, CHOICES, HIDDEN, INTERMEDIATE = 32, 4, 2880, 2880

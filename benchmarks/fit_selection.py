@@ -1,24 +1,30 @@
-"""Fit the selection's estimates to the times of `benchmarks.sweep`, and write `fitted.py`.
+"""Fit the heuristic's estimates to the times of `benchmarks.sweep`, and write a file of `tuned/`.
 
-This needs no GPU.
+Modes that the sweep left out stay as they are. This needs no GPU.
 """
 
 import argparse
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.candidates import CANDIDATES, is_benchmark
-from mxfp4_mm.backends.hopper import fitted
-from mxfp4_mm.backends.hopper.builds import builds_of
-from mxfp4_mm.backends.hopper.config import HopperConfig
-from mxfp4_mm.backends.hopper.product import Product
-from mxfp4_mm.backends.hopper.selection import bucket_of, costs_of, is_eligible
-from mxfp4_mm.files import write_atomically
+from mxfp4_mm.backends.cuda.config import CudaConfig
+from mxfp4_mm.backends.cuda.heuristic import (
+    CONFIGS,
+    TUNED_FOLDER,
+    choice_m,
+    costs_of,
+    is_eligible,
+    mode_of,
+)
+from mxfp4_mm.problem import Operation, Problem, Settings, Shape, Target
+from mxfp4_mm.support.files import write_atomically
 
 # A variant is dropped if that slows the geometric mean of the estimates' choices by less than the
 # first, and leaves every shape a variant within the second of its best.
@@ -30,37 +36,33 @@ _LAUNCH = 0.5
 # M = 1 counts this many times.
 _EMPHASIS = 5
 
-_HEADER = '''"""Each mode's variants, the weights of `costs_of` for each, and measured winners.
-
-Written by `python -m benchmarks.fit_selection` from times measured on an {gpu}.
-"""
-
-from mxfp4_mm.backends.hopper.config import DirectConfig, HopperConfig, PipelinedConfig, TiledConfig
-
-# fmt: off
-MEASURED_SMS = {sms}
-'''
-
-Cell = tuple[Product, int]  # and an M
-Times = dict[HopperConfig, dict[Cell, float]]
+Times = dict[CudaConfig, dict[Problem, float]]
 
 
 def read_sweep(path: Path) -> tuple[dict, dict[str, Times], Times]:
     """The run's header, each mode's means of cold and graph times, and the task's scored times."""
     header, *records = map(json.loads, path.read_text().splitlines())
+    target, settings = (
+        Target(torch.device("cuda"), header["gpu"], "sm_90", header["sms"]),
+        Settings(),
+    )
     known = {(mode, repr(config)): config for mode in CANDIDATES for config in CANDIDATES[mode]}
-    times: dict[str, Times] = {mode: defaultdict(dict) for mode in CANDIDATES}
+    times: dict[str, Times] = defaultdict(lambda: defaultdict(dict))
     scored: Times = defaultdict(dict)
     for record in records:
-        product = Product(*record["product"])
-        config = known.get((product.mode, record["config"]))
-        if config and is_eligible(config, product, record["m"]):
-            launches = len(builds_of(config, product))
-            time = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
-            times[product.mode][config][product, record["m"]] = time
-            if is_benchmark(product, record["m"]):
-                scored[config][product, record["m"]] = record["cold"]
+        operation = Operation(**record.get("operation", {}))
+        problem = Problem(Shape(*map(record.get, "mnk")), target, settings, operation)
+        config = known.get((mode_of(operation), record["config"]))
+        if config and is_eligible(config, problem):
+            time = (record["cold"] + record["graph"]) / 2 + _LAUNCH * len(config.builds(problem))
+            times[mode_of(operation)][config][problem] = time
+            if is_benchmark(problem):
+                scored[config][problem] = record["cold"]
     return header, times, scored
+
+
+def _as_chosen(problem: Problem) -> Problem:
+    return problem.at(choice_m(problem.shape.m, problem.operation.stacked))
 
 
 def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -76,35 +78,36 @@ def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
 class ModeFit:
     """One mode's measured and estimated times, as matrices of variants by shapes."""
 
-    def __init__(self, times: Times, scored: Times, sms: int) -> None:
+    def __init__(self, times: Times, scored: Times) -> None:
         self.configs = list(times)
-        self.shapes = sorted({shape for own in times.values() for shape in own})
+        self.shapes = list(dict.fromkeys(shape for own in times.values() for shape in own))
         self.measured = np.array(
             [[own.get(s, np.inf) for s in self.shapes] for own in times.values()]
         )
         self.best = self.measured.min(axis=0)
-        self.counts = np.array([_EMPHASIS if m == 1 else 1 for _, m in self.shapes])
+        self.counts = np.array([_EMPHASIS if each.shape.m == 1 else 1 for each in self.shapes])
         # Winners are chosen by these times, and must win by these margins.
         self.decisive, self.margins = self.measured.copy(), _WINNING_MARGIN / self.counts
         for column, cell in enumerate(self.shapes):
-            if is_benchmark(*cell):
+            if is_benchmark(cell):
                 self.decisive[:, column] = [scored[c].get(cell, np.inf) for c in self.configs]
                 self.margins[column] = 0
         self.estimated = np.full_like(self.measured, np.inf)
-        self.weights = [self._fit(index, sms) for index in range(len(self.configs))]
+        self.weights = [self._fit(index) for index in range(len(self.configs))]
 
-    def _fit(self, index: int, sms: int) -> np.ndarray:
+    def _fit(self, index: int) -> dict[str, float]:
         """Errors are relative, and count most where the variant is close to the best."""
         timed = np.isfinite(self.measured[index])
         config, measured = self.configs[index], self.measured[index, timed]
         cells = (cell for cell, is_timed in zip(self.shapes, timed, strict=True) if is_timed)
-        costs = np.array([costs_of(config, p, bucket_of(m, p.groups), sms) for p, m in cells])
+        named = [costs_of(config, _as_chosen(cell)) for cell in cells]
+        costs = np.array([[*each.values()] for each in named])
         closeness = np.maximum((self.best[timed] / measured) ** 3, 0.1)
         importance = self.counts[timed] * closeness / measured
         weights = nonnegative_fit(costs * importance[:, None], measured * importance)
         weights = np.array([float(f"{weight:.3g}") for weight in weights.round(4)])
         self.estimated[index, timed] = costs @ weights
-        return weights
+        return {name: each for name, each in zip(named[0], weights.tolist(), strict=True) if each}
 
     def chosen(self, kept: list[int]) -> np.ndarray:
         return np.array(kept)[self.estimated[kept].argmin(axis=0)]
@@ -128,7 +131,7 @@ class ModeFit:
                 return kept
             kept.remove(min(harms, key=harms.__getitem__))
 
-    def winners(self, kept: list[int]) -> Iterator[tuple[Cell, HopperConfig]]:
+    def winners(self, kept: list[int]) -> Iterator[tuple[Problem, CudaConfig]]:
         for column, chosen in enumerate(self.chosen(kept)):
             times = self.decisive[:, column]
             best = min(kept, key=times.__getitem__)
@@ -136,18 +139,7 @@ class ModeFit:
                 yield self.shapes[column], self.configs[best]
 
 
-def _source_of(config: HopperConfig) -> str:
-    """A call that makes `config`, without the fields that have their defaults."""
-    values = [(field, getattr(config, field.name)) for field in fields(config)]
-    arguments = [
-        str(value) if field.default is MISSING else f"{field.name}={value}"
-        for field, value in values
-        if value != field.default
-    ]
-    return f"{type(config).__name__}({', '.join(arguments)})"
-
-
-def _fit_mode(mode: str, fit: ModeFit) -> tuple[dict, dict]:
+def _fit_mode(mode: str, fit: ModeFit) -> Iterator[dict]:
     kept = fit.prune()
     losses = fit.losses(kept)
     print(
@@ -155,37 +147,31 @@ def _fit_mode(mode: str, fit: ModeFit) -> tuple[dict, dict]:
         f"{np.expm1(losses.mean()):.1%} slower than the best candidate in geometric mean, "
         f"and at worst {np.expm1(losses.max()):.0%}"
     )
-    winners = {(bucket_of(m, p.groups), p.n, p.k, p.groups): c for (p, m), c in fit.winners(kept)}
-    used = [i for i in kept if i in fit.chosen(kept) or fit.configs[i] in winners.values()]
-    return {fit.configs[index]: fit.weights[index] for index in used}, winners
+    winners = list(fit.winners(kept))
+    for index in kept:
+        config = fit.configs[index]
+        wins = [[*_as_chosen(p).shape, p.operation.stacked] for p, won in winners if won == config]
+        if wins or index in fit.chosen(kept):
+            kernel = next(name for name, kind in CONFIGS.items() if kind is type(config))
+            entry = {"mode": mode, "kernel": kernel, "config": asdict(config)}  # type: ignore[call-overload]
+            yield entry | {"weights": fit.weights[index], "wins": wins}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", type=Path)
-    parser.add_argument("-o", "--output", type=Path, default=Path(fitted.__file__))
+    parser.add_argument("-o", "--output", type=Path, default=TUNED_FOLDER / "h100.json")
     options = parser.parse_args()
 
     header, times, scored = read_sweep(options.sweep)
-    variants = ["VARIANTS: dict[str, dict[HopperConfig, tuple[float, ...]]] = {"]
-    winners = [
-        "# By M's bucket, N, K and the number of groups.",
-        "WINNERS: dict[str, dict[tuple[int, int, int, int], HopperConfig]] = {",
-    ]
-    for mode in CANDIDATES:
-        weights, won = fitted.VARIANTS[mode], fitted.WINNERS[mode]
-        if times[mode]:  # the others stay as they are
-            weights, won = _fit_mode(mode, ModeFit(times[mode], scored, header["sms"]))
-        variants.append(f'    "{mode}": {{')
-        winners.append(variants[-1])
-        for config, own in weights.items():
-            numbers = ", ".join(f"{weight:g}" for weight in own)
-            variants.append(f"        {_source_of(config)}:\n            ({numbers}),")
-        winners += [f"        {key}: {_source_of(config)}," for key, config in won.items()]
-        variants.append("    },")
-        winners.append("    },")
-    lines = [_HEADER.format(**header), *variants, "}\n", *winners, "}\n"]
-    write_atomically(options.output, "\n".join(lines).encode())
+    old = json.loads((TUNED_FOLDER / "h100.json").read_text())["variants"]
+    entries = [entry for mode in times for entry in _fit_mode(mode, ModeFit(times[mode], scored))]
+    lines = ",\n".join(
+        map(json.dumps, entries + [each for each in old if each["mode"] not in times])
+    )
+    write_atomically(
+        options.output, f'{json.dumps(header)[:-1]}, "variants": [\n{lines}\n]}}\n'.encode()
+    )
 
 
 if __name__ == "__main__":

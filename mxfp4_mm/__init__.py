@@ -6,14 +6,13 @@ Importing this touches no GPU, and imports none of Triton, aiter and transformer
 from mxfp4_mm.backends.graphs import capture_graphs
 from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
 from mxfp4_mm.experts import MXFP4Experts
-from mxfp4_mm.format import dequantize, quantize
-from mxfp4_mm.fp8 import quantize_fp8
+from mxfp4_mm.format import dequantize, quantize, quantize_fp8
 from mxfp4_mm.layer import MXFP4Linear, precompile
 from mxfp4_mm.layouts import pack_weight
-from mxfp4_mm.linear_ops import grouped_linear, linear
 from mxfp4_mm.models.conversion import convert
 from mxfp4_mm.models.loading import load_pretrained
-from mxfp4_mm.ops import gemm
+from mxfp4_mm.ops.gemm import gemm
+from mxfp4_mm.ops.linear import grouped_linear, linear, plan
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.routing import Swiglu
 from mxfp4_mm.runtime.plugins import register_strategy
@@ -41,6 +40,7 @@ __all__ = [
     "linear",
     "load_pretrained",
     "pack_weight",
+    "plan",
     "precompile",
     "quantize",
     "quantize_fp8",

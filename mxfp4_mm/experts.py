@@ -1,6 +1,7 @@
 """The experts of a mixture, as one layer with stacks of MXFP4 weights."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -8,14 +9,14 @@ from torch import nn
 
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import require_tensor
-from mxfp4_mm.internals import any_autocast
 from mxfp4_mm.layer import autocast_input
-from mxfp4_mm.linear_ops import apply_linear
-from mxfp4_mm.problem import LinearProblem
-from mxfp4_mm.routing import Swiglu, precompile_routing, sort_rows, sum_rows
-from mxfp4_mm.runtime.linear import linear_problem, require_activations
-from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.ops.linear import apply_linear
+from mxfp4_mm.ops.moe import precompile_routing, sort_rows, sum_rows
+from mxfp4_mm.problem import Problem, require_activations
+from mxfp4_mm.routing import Swiglu
+from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import MAX_ELEMENTS
+from mxfp4_mm.support.internals import any_autocast
 from mxfp4_mm.weight import FLOAT_DTYPES, MXFP4Weight
 
 Tensor = torch.Tensor
@@ -131,15 +132,14 @@ class MXFP4Experts(nn.Module):
         pieces = zip(*(t.split(most) for t in (x, top_k_index, top_k_weights)), strict=True)
         return torch.cat([self._mix(*piece) for piece in pieces]).to(hidden_states.dtype)
 
-    def linear_problems(self, dtype: torch.dtype) -> Iterator[LinearProblem]:
+    def problems(self, dtype: torch.dtype) -> Iterator[Problem]:
         for codes, _, bias in map(self._operands, (0, 1)):
-            has_bias = bias is not None
-            yield linear_problem(codes, self.activations, dtype, has_bias, current_settings())
+            yield problem_of(codes, "standard", self.activations, dtype, bias is not None)
 
     def precompile_others(self, dtype: torch.dtype) -> None:
         """The small kernels around those products."""
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        gate = self.act_fn if isinstance(self.act_fn, Swiglu) else None
+        gate = astuple(self.act_fn) if isinstance(self.act_fn, Swiglu) else ()
         precompile_routing(self._operands(0)[0].device, dtype, sizes, gate)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,7 @@
 """A linear layer with MXFP4 weights."""
 
+import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -7,14 +9,14 @@ import torch
 from torch import nn
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.format import BLOCK, FP4_DTYPES, SCALE_DTYPES, require_tensor
-from mxfp4_mm.internals import any_autocast
-from mxfp4_mm.layouts import ceil_div, shuffle_padded, unpack_weight
-from mxfp4_mm.linear_ops import apply_linear
-from mxfp4_mm.problem import LinearProblem
-from mxfp4_mm.runtime.linear import linear_problem, precompile_problems, require_activations
-from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.format import BLOCK, FP4_DTYPES, SCALE_DTYPES, byte_view, require_tensor
+from mxfp4_mm.layouts import ceil_div, unshuffle_padded
+from mxfp4_mm.ops.linear import apply_linear
+from mxfp4_mm.problem import Problem, require_activations
+from mxfp4_mm.runtime.dispatch import precompile_problems
+from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import MAX_ELEMENTS
+from mxfp4_mm.support.internals import any_autocast
 from mxfp4_mm.weight import FLOAT_DTYPES, MXFP4Weight
 
 
@@ -69,12 +71,13 @@ class MXFP4Linear(nn.Module):
 
     Its parameters are what the kernels read and what its state_dict holds: uint8 `weight
     [N, 16 B]` and `weight_scale [N, B]`, with B = ceil(K / 32). They are frozen, but the input
-    gets its gradient.
+    gets its gradient. After `to_layout("shuffled")`, the state_dict holds copies in this layout.
     """
 
     weight: nn.Parameter
     weight_scale: nn.Parameter
     bias: nn.Parameter | None
+    shuffled_rows: int | None = None  # as in an MXFP4Weight
     replaces_conv1d = False  # in which case transformers saves the transpose
 
     def __init__(
@@ -89,6 +92,7 @@ class MXFP4Linear(nn.Module):
     ) -> None:
         """A layer of zeros, to load a state_dict into. `dtype` is the bias's."""
         super().__init__()
+        _watch_for_fused_encoders()
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 1:
                 raise InputError(f"{name}: expected a positive integer, got {size!r}")
@@ -114,7 +118,7 @@ class MXFP4Linear(nn.Module):
         if bias is not None and require_tensor("bias", bias, FLOAT_DTYPES).shape != (n,):
             raise InputError(f"bias: expected shape {[n]}, got {list(bias.shape)}")
         layer = cls(k, n, bias=False, device="meta", activations=activations)
-        layer.weight, layer.weight_scale = _frozen(weight.codes), _frozen(weight.scales)
+        layer._hold(weight)
         layer.bias = None if bias is None else _frozen(bias.detach().to(weight.device, copy=True))
         return layer
 
@@ -143,20 +147,30 @@ class MXFP4Linear(nn.Module):
         weight = MXFP4Weight(given.codes.clone(), given.scales.clone(), given.in_features)
         return cls.from_weight(weight, bias, activations=activations)
 
+    def _hold(self, weight: MXFP4Weight) -> None:
+        self.weight, self.weight_scale = _frozen(weight.codes), _frozen(weight.scales)
+        self.shuffled_rows = weight.shuffled_rows
+
     @property
     def mxfp4_weight(self) -> MXFP4Weight:
         """The layer's own tensors, as `linear` takes them."""
-        return MXFP4Weight(self.weight, self.weight_scale, self.in_features)
+        return MXFP4Weight(self.weight, self.weight_scale, self.in_features, self.shuffled_rows)
+
+    def to_layout(self, layout: str) -> "MXFP4Linear":
+        """Pack the layer's weight as `MXFP4Weight.to_layout` does, in place."""
+        if (weight := self.mxfp4_weight).layout != layout:
+            self._hold(weight.to_layout(layout))
+        return self
 
     @property
     def b_shuffle(self) -> torch.Tensor:
-        """A copy of the codes, padded and shuffled as `gemm` takes them."""
-        return shuffle_padded(self.weight, self.weight_scale)[0]
+        """The codes, padded and shuffled as `gemm` takes them."""
+        return self.mxfp4_weight.to_layout("shuffled").codes
 
     @property
     def b_scale_sh(self) -> torch.Tensor:
         """The same for the scales."""
-        return shuffle_padded(self.weight, self.weight_scale)[1]
+        return self.mxfp4_weight.to_layout("shuffled").scales
 
     def forward(self, input: Any = None, *, x: Any = None) -> torch.Tensor:
         """`[..., in_features]` to `[..., out_features]`, in the input's dtype or autocast's."""
@@ -168,43 +182,71 @@ class MXFP4Linear(nn.Module):
             weight, scales, bias = own["weight"], own["weight_scale"], own["bias"]
         except KeyError:  # DataParallel's replicas, for one, hold them elsewhere
             weight, scales, bias = self.weight, self.weight_scale, self.bias
-        return apply_linear(x, weight, scales, bias, None, self.in_features, self.activations)
+        k, rows = self.in_features, self.shuffled_rows
+        return apply_linear(x, weight, scales, bias, None, k, self.activations, rows)
 
-    def linear_problems(self, dtype: torch.dtype) -> Iterator[LinearProblem]:
-        has_bias = self.bias is not None
-        yield linear_problem(self.weight, self.activations, dtype, has_bias, current_settings())
+    def problems(self, dtype: torch.dtype) -> Iterator[Problem]:
+        layout, has_bias = self.mxfp4_weight.layout, self.bias is not None
+        yield problem_of(self.weight, layout, self.activations, dtype, has_bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, activations={self.activations}"
 
+    @contextlib.contextmanager
+    def _as_standard(self) -> Iterator[None]:
+        """Hold a standard copy of a shuffled weight meanwhile, since that is what is saved."""
+        own = self.weight, self.weight_scale, self.shuffled_rows
+        if self.shuffled_rows is not None:
+            self.to_layout("standard")
+        try:
+            yield
+        finally:
+            if own[2] is not None:
+                self.weight, self.weight_scale, self.shuffled_rows = own
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        with self._as_standard():
+            super()._save_to_state_dict(*arguments)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
         """torch would cast a float weight to bytes without a word."""
-        for name, dtypes in (("weight", FP4_DTYPES), ("weight_scale", SCALE_DTYPES)):
-            value, own = state_dict.get(prefix + name), getattr(self, name)
-            if isinstance(value, torch.Tensor) and value.dtype in dtypes:
-                state_dict[prefix + name] = (
-                    value if value.dtype == own.dtype else value.view(own.dtype)
-                )
-            elif isinstance(value, torch.Tensor):
-                got = f"{value.dtype} {list(value.shape)}"
-                more[-1].append(
-                    f"{prefix}{name}: expected torch.uint8 {list(own.shape)}, got {got}"
-                )
-                state_dict[prefix + name] = own
-        super()._load_from_state_dict(state_dict, prefix, *more)
+        with self._as_standard():
+            for name, dtypes in (("weight", FP4_DTYPES), ("weight_scale", SCALE_DTYPES)):
+                value, own = state_dict.get(prefix + name), getattr(self, name)
+                if isinstance(value, torch.Tensor) and value.dtype in dtypes:
+                    state_dict[prefix + name] = byte_view(value)
+                elif isinstance(value, torch.Tensor):
+                    got = f"{value.dtype} {list(value.shape)}"
+                    more[-1].append(
+                        f"{prefix}{name}: expected torch.uint8 {list(own.shape)}, got {got}"
+                    )
+                    state_dict[prefix + name] = own
+            super()._load_from_state_dict(state_dict, prefix, *more)
+            loaded = self.weight, self.weight_scale
+        if self.shuffled_rows is not None:
+            shuffled = MXFP4Weight(*loaded, self.in_features).to_layout("shuffled")
+            if shuffled.device != self.weight.device:  # it was assigned
+                return self._hold(shuffled)
+            self.weight.copy_(shuffled.codes), self.weight_scale.copy_(shuffled.scales)
+
+    def __getstate__(self) -> dict[str, Any]:
+        layout = "standard" if self.shuffled_rows is None else "shuffled"
+        with self._as_standard():
+            return super().__getstate__() | {"_parameters": {**self._parameters}, "layout": layout}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 7b4566c pickled buffers, with the weight padded and shuffled."""
         super().__setstate__(state)
-        if "b_shuffle" in self._buffers:
+        _watch_for_fused_encoders()
+        if "b_shuffle" in self._buffers:  # as 0.1.0 pickled it
             old: Any = self._buffers
-            codes, scales = unpack_weight(old.pop("b_shuffle"), old.pop("b_scale_sh"))
-            n, blocks, bias = self.out_features, ceil_div(self.in_features, BLOCK), old.pop("bias")
-            self.weight = _frozen(codes[:n, : blocks * BLOCK // 2].clone().contiguous())
-            self.weight_scale = _frozen(scales[:n, :blocks].clone().contiguous())
+            shuffled, bias = (old.pop("b_shuffle"), old.pop("b_scale_sh")), old.pop("bias")
+            sizes = self.out_features, self.in_features
+            self._hold(MXFP4Weight(*unshuffle_padded(*shuffled, *sizes), self.in_features))
             self.register_parameter("bias", None if bias is None else _frozen(bias))
             self.activations = "mxfp4"
+        if vars(self).pop("layout", None) == "shuffled":
+            self.to_layout("shuffled")
 
 
 def autocast_input(x: torch.Tensor) -> torch.Tensor:
@@ -225,15 +267,15 @@ def precompile(
 
     `dtype` is that of the inputs. A layer knows its own `activations` and `bias`.
     """
-    problems: list[LinearProblem] = []
+    problems: list[Problem] = []
     for each in [what] if isinstance(what, nn.Module | MXFP4Weight) else what:
         if isinstance(each, MXFP4Weight):
-            problems += [linear_problem(each.codes, activations, dtype, bias, current_settings())]
+            problems += [problem_of(each.codes, each.layout, activations, dtype, bias)]
         elif isinstance(each, nn.Module):
             layers: Any = each.modules()
             for layer in layers:
-                if hasattr(layer, "linear_problems"):
-                    problems += layer.linear_problems(dtype)
+                if isinstance(layer, MXFP4Linear) or hasattr(layer, "precompile_others"):
+                    problems += layer.problems(dtype)
                 if hasattr(layer, "precompile_others"):
                     layer.precompile_others(dtype)
         else:
@@ -245,10 +287,16 @@ def _do_nothing(module: nn.Module, inputs: Any) -> None:
     pass
 
 
-def _keep_out_of_fused_encoders(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """torch's encoder layer passes `.weight` to a kernel of its own, unless a child has a hook."""
-    if isinstance(child, MXFP4Linear) and isinstance(parent, nn.TransformerEncoderLayer):
-        child.register_forward_pre_hook(_do_nothing)
+@functools.cache
+def _watch_for_fused_encoders() -> None:
+    """torch's encoder layer passes `.weight` to a kernel of its own, unless a child has a hook.
 
+    A hook would slow every call of any other layer, so once there is a layer of ours, this waits
+    for one to be put in an encoder.
+    """
 
-nn.modules.module.register_module_module_registration_hook(_keep_out_of_fused_encoders)
+    def keep_out(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(child, MXFP4Linear) and isinstance(parent, nn.TransformerEncoderLayer):
+            child.register_forward_pre_hook(_do_nothing)
+
+    nn.modules.module.register_module_module_registration_hook(keep_out)

@@ -92,3 +92,11 @@ def shuffle_padded(packed: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Te
     # The scales' own padding covers the added rows and columns, with a harmless byte of 0.
     padded = torch.nn.functional.pad(packed, padding) if any(padding) else packed
     return shuffle_weight(padded), shuffle_scales(scales)
+
+
+def unshuffle_padded(
+    b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor, n: int, k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Undo `shuffle_padded`, for a weight `[n, k]`."""
+    (packed, scales), blocks = unpack_weight(b_shuffle, b_scale_sh), ceil_div(k, BLOCK)
+    return packed[:n, : blocks * BLOCK // 2].contiguous(), scales[:n, :blocks].contiguous()

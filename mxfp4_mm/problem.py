@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxfp4_mm.errors import InputError
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import Target
 from mxfp4_mm.tiles import Tile, TileRow
@@ -13,23 +14,46 @@ from mxfp4_mm.tiles import Tile, TileRow
 # (a, b_shuffle, b_scale_sh) -> a new bf16 [M, N]. The inputs are contiguous and 16-byte aligned,
 # the last two are uint8, and their device is the current one.
 Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-# (x [..., K], codes, scales, bias, out, ends) -> [..., N] in x's dtype: `out`, or a new tensor if
-# that is None. x has any number of rows from 1. The inputs are as for a Gemm, but may lie at any
-# address: a family that reads the addresses anyway can check them at no cost.
-Linear = Callable[..., torch.Tensor]
+# The same for any operation: (x [M, K], codes, scales, bias, out, ends), of which the last three
+# may be None. It may write the result into `out` and return that.
+Run = Callable[..., torch.Tensor]
 ACTIVATIONS = ("bf16", "fp8", "mxfp4")
 
 
 class Operation(NamedTuple):
     """What is to be computed. The defaults are the task's."""
 
-    activations: str = "mxfp4"  # the format that A is rounded to
+    activations: str = "mxfp4"  # the format that x is rounded to
     bias: bool = False
-    groups: int = 1  # weights in a stack, each for its own rows of A
-    layout: str = "shuffled"  # of the weight
+    groups: int = 1  # weights in a stack, each for its own rows of x
+    layout: str = "shuffled"  # of the weight, or "standard"
+    dtype: str = "bfloat16"  # of x, the bias and the result, or "float16"
+    grouped: bool = False  # whether the weight is a stack, which may be one of one
+
+    @property
+    def stacked(self) -> int:
+        """The weights in a stack, or 0 for a matrix."""
+        return self.groups * self.grouped
 
 
 TASK_OPERATION = Operation()
+
+
+def require_activations(activations: object) -> str:
+    if activations not in ACTIVATIONS:
+        raise InputError(
+            f"activations: expected one of {', '.join(ACTIVATIONS)}, got {activations!r}"
+        )
+    return str(activations)
+
+
+def label_of(shape: Shape, operation: Operation) -> str:
+    """For reports and journals. The task's call goes by its shape alone."""
+    if operation == TASK_OPERATION:
+        return str(shape)
+    words = [str(shape), operation.activations, *["float16"] * (operation.dtype == "float16")]
+    words += ["bias"] * operation.bias + [f"{operation.groups} experts"] * operation.grouped
+    return " ".join(words)
 
 
 class TuningKey(NamedTuple):
@@ -56,7 +80,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Problem:
-    """It unpacks as `shape, target, settings`."""
+    """The one description of a call. It unpacks as `shape, target, settings`."""
 
     shape: Shape
     target: Target
@@ -72,25 +96,31 @@ class Problem:
     def _replace(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
 
+    def at(self, m: int) -> "Problem":
+        return Problem(Shape(m, *self.shape[1:]), self.target, self.settings, self.operation)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.shape, self.operation)
+
+    def described(self) -> dict[str, Any]:
+        """For JSON. The task's call goes by its shape alone."""
+        is_task = self.operation == TASK_OPERATION
+        return self.shape._asdict() | ({} if is_task else {"operation": self.operation._asdict()})
+
+    @property
+    def bytes_needed(self) -> int:
+        """x, the result, and each weight that can have rows, once each."""
+        m, n, k = self.shape
+        return 2 * m * (k + n) + min(self.operation.groups, m) * n * k * 17 // 32
+
     def tuning_key(self, backend: str) -> TuningKey:
-        target = self.target
-        return TuningKey(target.arch, target.compute_units, backend, self.shape, self.operation)
+        target, operation = self.target, self.operation._replace(bias=False)  # which costs nothing
+        return TuningKey(target.arch, target.compute_units, backend, self.shape, operation)
 
     def race_key(self) -> TuningKey:
         """A race of strategies holds only under the backend that the user named for it, if any."""
         return self.tuning_key(self.settings.backend or "any")
-
-
-class LinearProblem(NamedTuple):
-    """A weight in the standard layout, at every M."""
-
-    n: int
-    k: int  # a multiple of 32
-    dtype: torch.dtype  # of x, the bias and the result: bf16 or fp16
-    is_stack: bool
-    target: Target
-    settings: Settings
-    operation: Operation
 
 
 class Plan(NamedTuple):
@@ -99,4 +129,4 @@ class Plan(NamedTuple):
     strategy: str
     backend: str
     kernel: str  # for reports
-    run: Gemm
+    run: Run  # a Gemm for the task's operation

@@ -1,148 +1,12 @@
-"""The steps around the experts' two products, and the torch.library operators behind them.
+"""The gate between the experts' two products. Pickles name this module."""
 
-On a GPU each step is a Triton kernel. Its twin in plain torch serves the CPU, float64 and
-gradients. Neither reads the routing on the host.
-"""
-
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from mxfp4_mm.backends import torch_experts
-from mxfp4_mm.backends.base import is_installed
-from mxfp4_mm.backends.triton.kernels import triton_serves
-from mxfp4_mm.backends.triton.parallel import compile_all
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.format import require_tensor
-from mxfp4_mm.internals import current_gpu
-from mxfp4_mm.runtime.operands import kernel_ready
-from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.target import target_of
-from mxfp4_mm.transforms import is_observed, is_transformed
-from mxfp4_mm.weight import FLOAT_DTYPES
-
-Tensor = torch.Tensor
-_INDEX_DTYPES = (torch.int64, torch.int32)
-
-
-@functools.cache
-def _steps_for(device: torch.device, backend: str | None) -> Any:
-    if backend == "torch" or not (triton_serves(target_of(device)) and is_installed("triton")):
-        return torch_experts
-    from mxfp4_mm.backends.triton.experts import TritonSteps
-
-    return TritonSteps(target_of(device).capabilities)
-
-
-def _require_shapes(*operands: tuple[str, Tensor, tuple[torch.dtype, ...], str]) -> None:
-    """Each is a name, a tensor, its dtypes and its sizes by name. Sizes of one name must agree."""
-    sizes: dict[str, int] = {}
-    for name, tensor, dtypes, form in operands:
-        shape, names = require_tensor(name, tensor, dtypes).shape, form.split()
-        expected = [sizes.get(each, size) for each, size in zip(names, shape, strict=False)]
-        if len(shape) != len(names) or list(shape) != expected:
-            known = ", ".join(str(sizes.get(each, each)) for each in names)
-            raise InputError(f"{name}: expected shape [{known}], got {list(shape)}")
-        if tensor.device != (device := operands[0][1].device):
-            raise InputError(f"{name}: expected device {device}, got {tensor.device}")
-        sizes.update(zip(names, shape, strict=True))
-
-
-def _run(step: str, tensors: tuple[Tensor, ...], *values: Any) -> Any:
-    first = tensors[0]
-    if not first.is_cuda or first.dtype is torch.float64 or not all(t.numel() for t in tensors):
-        return getattr(torch_experts, step)(*tensors, *values)
-    if first.device.index != current_gpu():
-        with torch.cuda.device(first.device):
-            return _run(step, tensors, *values)
-    steps = _steps_for(first.device, current_settings().backend)
-    return getattr(steps, step)(*map(kernel_ready, tensors), *values)
-
-
-# Operators, so that the compiler calls the kernels as they are.
-@torch.library.custom_op("mxfp4_mm::sort_rows", mutates_args=())
-def _sort_rows_op(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    _require_shapes(
-        ("x", x, FLOAT_DTYPES, "tokens K"), ("index", index, _INDEX_DTYPES, "tokens choices")
-    )
-    if experts < 1:
-        raise InputError(f"experts: expected at least 1, got {experts}")
-    return _run("sort_rows", (x, index), experts)
-
-
-@torch.library.custom_op("mxfp4_mm::swiglu", mutates_args=())
-def _swiglu_op(
-    rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
-) -> Tensor:
-    return _run("swiglu", (_require_gate_and_up(rows),), alpha, limit, shift, interleaved)
-
-
-@torch.library.custom_op("mxfp4_mm::sum_routed_rows", mutates_args=())
-def _sum_routed_rows_op(rows: Tensor, places: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    _require_shapes(
-        ("rows", rows, FLOAT_DTYPES, "M N"),
-        ("places", places, _INDEX_DTYPES, "tokens choices"),
-        ("weights", weights, FLOAT_DTYPES, "tokens choices"),
-        ("ends", ends, (torch.int32,), "experts"),
-    )
-    return _run("sum_rows", (rows, places, weights, ends))
-
-
-@torch.library.custom_op("mxfp4_mm::sum_rows", mutates_args=())
-def _sum_rows_op(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    """Graphs that 0.2.0 exported call this, for which every row has an expert."""
-    ends = places.new_full((1,), len(rows), dtype=torch.int32)
-    return _sum_routed_rows_op(rows, places, weights, ends)
-
-
-@_sort_rows_op.register_fake
-def _(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    ends = x.new_empty(experts, dtype=torch.int32)
-    return x.new_empty((index.numel(), x.shape[1])), ends, ends.new_empty(index.shape)
-
-
-@_swiglu_op.register_fake
-def _(rows: Tensor, *gate: Any) -> Tensor:
-    return rows.new_empty((*rows.shape[:-1], rows.shape[-1] // 2))
-
-
-@_sum_rows_op.register_fake
-@_sum_routed_rows_op.register_fake
-def _(rows: Tensor, places: Tensor, *others: Tensor) -> Tensor:
-    return rows.new_empty((places.shape[0], rows.shape[1]))
-
-
-def _apply(step: str, operator: Any, tensors: tuple[Tensor, ...], *values: Any) -> Any:
-    has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if has_gradient or not tensors[0].is_cuda or is_transformed():
-        return getattr(torch_experts, step)(*tensors, *values)
-    return operator(*tensors, *values) if is_observed(*tensors) else _run(step, tensors, *values)
-
-
-def _require_gate_and_up(rows: Tensor) -> Tensor:
-    if require_tensor("rows", rows, FLOAT_DTYPES).ndim == 0 or rows.shape[-1] % 2:
-        raise InputError(f"rows: expected shape [..., 2 I], got {list(rows.shape)}")
-    return rows
-
-
-def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A copy of a row of `x [T, K]` for each choice in `index [T, C]`, in the order of the experts.
-
-    Returns the rows `[T C, K]`, int32 `ends [experts]`, and each choice's row as int32 `[T, C]`.
-    The sort is stable. Choices that name no expert come after the last end.
-    """
-    return _apply("sort_rows", _sort_rows_op, (x, index), experts)
-
-
-def sum_rows(rows: Tensor, places: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """For each token, the sum in float32 of its rows times their `weights [T, C]`.
-
-    A row past the last of `ends` has no expert and adds nothing, whatever its weight.
-    """
-    return _apply("sum_rows", _sum_routed_rows_op, (rows, places, weights, ends))
+from mxfp4_mm.ops.moe import swiglu
 
 
 @dataclass(frozen=True)
@@ -167,34 +31,5 @@ class Swiglu:
         if self.limit is not None and self.limit <= 0:
             raise InputError(f"limit: expected a positive number or None, got {self.limit}")
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        gate = self.alpha, self.limit, self.shift, self.interleaved
-        return _apply("swiglu", _swiglu_op, (_require_gate_and_up(rows),), *gate)
-
-
-def precompile_routing(
-    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], gate: Swiglu | None
-) -> None:
-    """Compile for any number of tokens. `sizes` are the experts, and the two widths of a row."""
-    steps = _steps_for(device, current_settings().backend)
-    if steps is torch_experts or dtype is torch.float64:
-        return
-    experts, hidden, intermediate = sizes
-
-    def meta(rows: int, columns: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.empty((rows, columns), dtype=dtype, device="meta")
-
-    def compile_step(step: Any, *arguments: Any) -> None:
-        with torch.cuda.device(device):
-            step(*arguments)
-
-    jobs: list[tuple[Any, ...]] = [
-        (steps.sort_rows, meta(tokens, hidden), meta(tokens, 1, torch.int64), experts)
-        for tokens in (1, 4096)  # few pairs, and many
-    ]
-    for kind in {dtype, torch.float32}:  # routers give their weights in either
-        places, ends = meta(1, 1, torch.int32), meta(1, experts, torch.int32)[0]
-        jobs += [(steps.sum_rows, meta(1, hidden), places, meta(1, 1, kind), ends)]
-    if gate:
-        jobs += [(steps.swiglu, meta(1, 2 * intermediate), *vars(gate).values())]
-    compile_all(compile_step, jobs)
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        return swiglu(rows, self.alpha, self.limit, self.shift, self.interleaved)

@@ -8,6 +8,7 @@ from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE
 
 # The kernels index with 32 bits.
 MAX_ELEMENTS = 2**31 - 1
+MAX_GROUPS = 4096  # Every block of a kernel may read all of their ends.
 
 
 class Shape(NamedTuple):
@@ -17,12 +18,6 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
-
-    @property
-    def bytes_needed(self) -> int:
-        """A, the packed weights, their scales and C, once each."""
-        m, n, k = self
-        return 2 * m * k + n * (k // 2 + k // BLOCK) + 2 * m * n
 
 
 # Each shape with the task's seed for it.
@@ -41,15 +36,15 @@ BENCHMARK_SEEDS = {
     Shape(256, 3072, 1536): 7856,
 }
 TASK_SEEDS = TEST_SEEDS | BENCHMARK_SEEDS
-TEST_SHAPES = tuple(TEST_SEEDS)
 BENCHMARK_SHAPES = tuple(BENCHMARK_SEEDS)
 TASK_SHAPES = tuple(TASK_SEEDS)
 
 
-def require_shape(shape: Shape) -> Shape:
+def require_shape(shape: Shape, layout: str = "shuffled") -> Shape:
     """Return `shape` if the kernels take it."""
     m, n, k = shape
-    for name, size, multiple in (("M", m, 1), ("N", n, N_MULTIPLE), ("K", k, K_MULTIPLE)):
+    multiples = (1, N_MULTIPLE, K_MULTIPLE) if layout == "shuffled" else (1, 1, BLOCK)
+    for name, size, multiple in zip("MNK", shape, multiples, strict=True):
         if size <= 0 or size % multiple:
             expected = f"a positive multiple of {multiple}" if multiple > 1 else "at least 1"
             raise InputError(f"shape {shape}: expected {name} to be {expected}, got {size}")
@@ -59,3 +54,8 @@ def require_shape(shape: Shape) -> Shape:
                 f"shape {shape}: expected {name} to have fewer than 2^31 elements, got {size:,}"
             )
     return shape
+
+
+def bucket_of(m: int) -> int:
+    """The largest M of those that share one plan with `m`. It is within a sixteenth of it, or 7."""
+    return m if m <= 8 else m + -m % (8 if m <= 256 else 1 << m.bit_length() - 5)

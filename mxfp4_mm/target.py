@@ -16,16 +16,22 @@ class Capabilities:
     shared_bytes: int = 0  # the most that one workgroup can have
     scaled_matrix: bool = False  # multiplies MXFP4 blocks in one instruction
     fp4_conversion: bool = False  # rounds bf16 to FP4 in one instruction
-    warpgroup_matrix: bool = False  # has wgmma, and the copy engine that feeds it
+    warpgroup_matrix: bool = False  # has wgmma, and the TMA that feeds it
+    dependent_launch: bool = False  # a kernel can start while the one before it ends
+    clusters: bool = False  # blocks can reach each other's shared memory
+    fp8_conversion: bool = False  # rounds to e4m3 in one instruction of CUDA's
 
 
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
     "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True),
     "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
-    "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True),
+    "sm_90": Capabilities(
+        "hopper", "nvidia", 32, 227 << 10,
+        warpgroup_matrix=True, dependent_launch=True, clusters=True, fp8_conversion=True,
+    ),
     "sm_80": Capabilities("nvidia", "nvidia", 32, 99 << 10),  # and every later one not listed
-}
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A weight in MXFP4 that knows its layout and its true size."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -17,9 +17,18 @@ from mxfp4_mm.format import (
     quantize,
     require_tensor,
 )
-from mxfp4_mm.layouts import ceil_div
+from mxfp4_mm.layouts import (
+    K_MULTIPLE,
+    N_MULTIPLE,
+    ceil_div,
+    round_up,
+    shuffle_padded,
+    shuffled_scale_shape,
+    unshuffle_padded,
+)
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+LAYOUTS = ("standard", "shuffled")
 _VALUES_AT_A_TIME = 1 << 24
 
 
@@ -41,21 +50,36 @@ def check_weight(codes: torch.Tensor, scales: torch.Tensor, in_features: int) ->
         raise InputError(f"in_features: expected {k - BLOCK + 1} to {k}, got {in_features!r}")
 
 
+def check_shuffled(codes: torch.Tensor, scales: torch.Tensor, n: int, k: int) -> None:
+    """Raise unless these are the shuffled layout of a matrix `[n, k]`."""
+    padded = round_up(n, N_MULTIPLE), round_up(k, K_MULTIPLE)
+    shapes = (padded[0], padded[1] // 2), shuffled_scale_shape(*padded)
+    for name, tensor, shape in zip(("blocks", "scales"), (codes, scales), shapes, strict=True):
+        if require_tensor(name, tensor, (torch.uint8,)).shape != shape:
+            raise InputError(f"{name}: expected shape {list(shape)}, got {list(tensor.shape)}")
+    if scales.device != codes.device:
+        raise InputError(f"scales: expected device {codes.device}, got {scales.device}")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class MXFP4Weight:
-    """A matrix `[N, K]`, or a stack `[E, N, K]` of experts, in the layout that checkpoints use.
+    """A matrix `[N, K]`, or a stack `[E, N, K]` of experts.
 
-    With B = ceil(K / 32), `codes` is uint8 `[..., N, 16 B]` with even k in the low nibble, and
-    `scales` is uint8 `[..., N, B]`. The kernels read these very tensors on every call.
+    The standard layout is that of checkpoints. With B = ceil(K / 32), `codes` is uint8
+    `[..., N, 16 B]` with even k in the low nibble, and `scales` is uint8 `[..., N, B]`. The kernels
+    read these very tensors on every call.
     """
 
     codes: torch.Tensor
     scales: torch.Tensor
     in_features: int
-    layout: ClassVar[str] = "standard"
+    shuffled_rows: int | None = None  # the true N of a weight in the shuffled layout
 
     def __post_init__(self) -> None:
-        check_weight(self.codes, self.scales, self.in_features)
+        if self.shuffled_rows is None:
+            check_weight(self.codes, self.scales, self.in_features)
+        else:
+            check_shuffled(self.codes, self.scales, self.shuffled_rows, self.in_features)
 
     @classmethod
     def from_float(cls, w: torch.Tensor) -> "MXFP4Weight":
@@ -96,8 +120,13 @@ class MXFP4Weight:
         return cls(codes.contiguous(), scales.contiguous(), in_features)
 
     @property
+    def layout(self) -> str:
+        return "standard" if self.shuffled_rows is None else "shuffled"
+
+    @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.codes.shape[:-1], self.in_features))
+        *stack, rows, _ = self.codes.shape
+        return torch.Size((*stack, self.shuffled_rows or rows, self.in_features))
 
     @property
     def device(self) -> torch.device:
@@ -110,11 +139,37 @@ class MXFP4Weight:
     def to(self, device: torch.device | str | int) -> "MXFP4Weight":
         if isinstance(device, torch.dtype):
             raise InputError(f"device: expected a device, got {device}; `dequantize` gives floats")
-        return MXFP4Weight(self.codes.to(device), self.scales.to(device), self.in_features)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
+
+    def to_layout(self, layout: str) -> "MXFP4Weight":
+        """The same weight, packed for the kernels that read `layout`.
+
+        "shuffled" is the task's layout, padded with zeros as `gemm` needs. With MXFP4 activations
+        it lets every strategy of the task's call run without a copy.
+        """
+        if layout not in LAYOUTS:
+            raise InputError(f"layout: expected one of {', '.join(LAYOUTS)}, got {layout!r}")
+        if layout == self.layout:
+            return self
+        if len(self.shape) != 2:
+            raise InputError("layout: no kernel reads a shuffled stack, so it must stay standard")
+        (n, k), tensors = self.shape, (self.codes, self.scales)
+        if layout == "shuffled":
+            return MXFP4Weight(*shuffle_padded(*tensors), k, n)
+        return MXFP4Weight(*unshuffle_padded(*tensors, n, k), k)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The exact values, in bfloat16, float32 or float64."""
-        return dequantize(self.codes, self.scales, dtype)[..., : self.in_features]
+        standard = self.to_layout("standard")
+        return dequantize(standard.codes, standard.scales, dtype)[..., : self.in_features]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is saved is standard, and is packed again when it is loaded."""
+        return vars(self.to_layout("standard")) | {"packed_as": self.layout}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        standard = MXFP4Weight(state["codes"], state["scales"], state["in_features"])
+        vars(self).update(vars(standard.to_layout(state.get("packed_as", "standard"))))
 
     def __repr__(self) -> str:
-        return f"MXFP4Weight(shape={list(self.shape)}, device={self.device})"
+        return f"MXFP4Weight(shape={list(self.shape)}, device={self.device}, layout={self.layout})"

@@ -2,10 +2,10 @@
 
 import warnings
 
-from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.problem import TASK_OPERATION, Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
 from mxfp4_mm.strategies.default import DEFAULT
-from mxfp4_mm.strategies.fused import FUSED
+from mxfp4_mm.strategies.fused import FUSED, fused_accepts
 
 # Public MI355X results favour fusing at the task's sizes. Above them, aiter has large tiles.
 LARGEST_FUSED_M = 256
@@ -13,6 +13,8 @@ LARGEST_FUSED_M = 256
 
 def untuned_choice(problem: Problem) -> Strategy:
     shape, target, settings = problem
+    if problem.operation != TASK_OPERATION:
+        return FUSED  # the two-stage strategies would shuffle the weight on every call
     if target.capabilities.vendor is None:
         return DEFAULT
     two_stage_first = target.capabilities.scaled_matrix and shape.m > LARGEST_FUSED_M
@@ -27,7 +29,8 @@ def auto_choice(problem: Problem) -> Strategy:
     from mxfp4_mm.strategies.registry import STRATEGIES
 
     name = problem.settings.winners.get(problem.race_key())
-    if name is not None and name != "auto":
+    is_for_others = name in STRATEGIES and not STRATEGIES[name].takes(problem.operation)
+    if name is not None and name != "auto" and not is_for_others:
         reason = STRATEGIES[name].refusal(problem) if name in STRATEGIES else "it is not loaded"
         if not reason:
             return STRATEGIES[name]
@@ -44,4 +47,10 @@ def plan_auto(problem: Problem) -> Plan:
     return auto_choice(problem).plan(problem)
 
 
-AUTO = Strategy("auto", "the measured winner, or a choice by device and M", auto_refusal, plan_auto)
+AUTO = Strategy(
+    "auto",
+    "the measured winner, or a choice by device and M",
+    auto_refusal,
+    plan_auto,
+    accepts=fused_accepts,
+)

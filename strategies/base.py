@@ -13,3 +13,7 @@ class Strategy:
     refusal: Callable[[Problem], str | None]  # why it cannot run a problem, or None if it can
     plan: Callable[[Problem], Plan]  # called only for problems that it can run
     operations: tuple[Operation, ...] = (TASK_OPERATION,)  # it is handed no others
+    accepts: Callable[[Operation], bool] | None = None  # decides in the place of `operations`
+
+    def takes(self, operation: Operation) -> bool:
+        return self.accepts(operation) if self.accepts else operation in self.operations

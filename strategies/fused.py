@@ -2,26 +2,34 @@
 
 from typing import Any
 
-from mxfp4_mm.backends.kernels import default_config, fused_backend, kernel_of, kernels_for
-from mxfp4_mm.problem import Plan, Problem
+from mxfp4_mm.backends.base import Family
+from mxfp4_mm.backends.families import family_for
+from mxfp4_mm.problem import TASK_OPERATION, Operation, Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
 
 
+def fused_accepts(operation: Operation) -> bool:
+    return operation == TASK_OPERATION or operation.layout == "standard"
+
+
 def fused_refusal(problem: Problem) -> str | None:
-    if problem.target.kind == "cpu":
-        return "the fused kernels need a GPU, got cpu"
-    if not (kernels := kernels_for(problem)):
-        return f"the {fused_backend(problem)} backend has no fused kernel; unset MXFP4_BACKEND"
-    reasons = [kernel.refusal(problem) for kernel in kernels]
-    return reasons[0] if all(reasons) else None
+    if family := family_for(problem):
+        return family.refusal(problem)
+    lack = "no fused kernel" if problem.operation == TASK_OPERATION else "only the task's call"
+    return f"the {problem.settings.backend} backend has {lack}; unset MXFP4_BACKEND"
 
 
-def plan_fused(problem: Problem, config: Any = None) -> Plan:
-    """Plan with `config`, or else the shape's tuned configuration, or else the built-in one."""
-    backend = fused_backend(problem)
-    tuned = problem.settings.tuned.get(problem.tuning_key(backend))
-    config = config or tuned or default_config(problem)
-    return Plan("fused", backend, *kernel_of(config).build(problem, config))
+def fused_choice(problem: Problem) -> tuple[Family, Any]:
+    """The family, and its tuned configuration or else its built-in one."""
+    family = family_for(problem)
+    assert family is not None
+    tuned = problem.settings.tuned.get(problem.tuning_key(family.backend))
+    return family, tuned or family.default(problem)
 
 
-FUSED = Strategy("fused", "our kernels, which quantize inside the GEMM", fused_refusal, plan_fused)
+def plan_fused(problem: Problem) -> Plan:
+    family, config = fused_choice(problem)
+    return Plan("fused", family.backend, *family.build(problem, config))
+
+
+FUSED = Strategy("fused", "our own kernels", fused_refusal, plan_fused, accepts=fused_accepts)

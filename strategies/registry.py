@@ -35,7 +35,7 @@ def strategy_named(name: object, source: str = "strategy") -> Strategy:
 
 def plan_strategy(name: str, problem: Problem) -> Plan:
     strategy = strategy_named(name)
-    if problem.operation not in strategy.operations:
+    if not strategy.takes(problem.operation):
         raise UnsupportedError(f"strategy {strategy.name} does not compute {problem.operation}")
     if reason := strategy.refusal(problem):
         raise UnsupportedError(f"strategy {strategy.name} cannot run {problem.shape}: {reason}")

@@ -38,7 +38,7 @@ def plugin_source(name, body="pass"):
     return f"""
 import os, time, torch
 from mxfp4_mm import Plan, Strategy
-from mxfp4_mm.backends.torch_backend import torch_gemm
+from mxfp4_mm.backends.torch.backend import torch_gemm
 
 def run(a, b, scales):
     {body}

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mxfp4_mm import InputError, MXFP4Experts, MXFP4Weight, Swiglu, precompile
 from mxfp4_mm import experts as experts_module
-from mxfp4_mm.routing import sort_rows, sum_rows
+from mxfp4_mm.ops.moe import sort_rows, sum_rows
 from tests.helpers import DEVICES
 from tests.test_linear import MODES, exact_rounding
 
@@ -143,7 +143,7 @@ def test_swiglu_splits_the_last_axis(device, gate, shape):
 
 def test_more_tokens_than_a_product_takes_go_in_pieces(monkeypatch):
     case = Case("cpu")
-    for module in ("mxfp4_mm.runtime.linear", experts_module.__name__):
+    for module in ("mxfp4_mm.runtime.dispatch", experts_module.__name__):
         monkeypatch.setattr(f"{module}.MAX_ELEMENTS", 2 * HIDDEN * INNER)
     assert_rows_near(case.layer(*(inputs := case.inputs(70))), case.exact(*inputs))
 
@@ -284,6 +284,24 @@ def test_after_precompile_no_number_of_tokens_compiles(monkeypatch):
 
 
 def test_precompile_is_told_of_both_products():
-    problems = Case("cpu", activations="fp8").layer.linear_problems(torch.float16)
-    found = [(p.n, p.k, p.dtype, p.operation.groups, p.operation.activations) for p in problems]
-    assert found == [(*size, torch.float16, EXPERTS, "fp8") for size in ((128, 96), (96, 64))]
+    problems = Case("cpu", activations="fp8").layer.problems(torch.float16)
+    operation = "fp8", True, EXPERTS, "standard", "float16", True
+    assert [(p.shape[1:], p.operation) for p in problems] == [
+        ((128, 96), operation),
+        ((96, 64), operation),
+    ]
+
+
+@pytest.mark.parametrize("which", [0, 2], ids=["rows", "weights"])
+def test_on_a_gpu_a_step_that_needs_a_gradient_runs_its_twin(monkeypatch, which):
+    """The kernels and their operators have none."""
+    from torch._subclasses import FakeTensorMode
+
+    monkeypatch.setattr("mxfp4_mm.backends.torch.experts.sum_rows", lambda *tensors: "twin")
+    with FakeTensorMode():
+        kinds = (torch.float32, torch.int32, torch.float32)
+        tensors = [torch.empty(3, 3, dtype=dtype, device="cuda") for dtype in kinds]
+        ends = torch.empty(2, dtype=torch.int32, device="cuda")
+        assert sum_rows(*tensors, ends) != "twin"
+        tensors[which].requires_grad_()
+        assert sum_rows(*tensors, ends) == "twin"

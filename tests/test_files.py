@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from mxfp4_mm.files import write_atomically
+from mxfp4_mm.support.files import write_atomically
 
 
 def test_a_failed_write_names_the_file_and_loses_nothing(tmp_path, monkeypatch):

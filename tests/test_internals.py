@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from mxfp4_mm import internals
+from mxfp4_mm.support import internals
 
 WITHOUT_THEM = """
 import pkgutil, torch

@@ -20,7 +20,6 @@ from mxfp4_mm import (
     quantize_fp8,
 )
 from mxfp4_mm.harness.oracle import exact_activations
-from mxfp4_mm.runtime import linear as runtime
 from tests.helpers import DEVICES
 
 MODES = ["bf16", "fp8", "mxfp4"]
@@ -190,17 +189,6 @@ def test_a_weight_changed_in_place_is_seen(device):
     assert torch.equal(linear(x.to(device), weight), 2 * before)
 
 
-def test_a_new_m_binds_nothing_new(device):
-    x, w, _ = case(40, 32, 64)
-    x, weight = x.to(device), MXFP4Weight.from_float(w).to(device)
-    precompile(weight)
-    linear(x, weight)
-    bound = dict(runtime._BOUND)
-    for m in range(1, 40):
-        linear(x[:m], weight)
-    assert bound == runtime._BOUND
-
-
 ENDS = {
     "uneven": [0, 1, 1, 40, 70],
     "rows left over": [3, 3, 20, 21, 50],
@@ -224,7 +212,7 @@ def test_each_expert_takes_its_own_rows(device, activations, ends):
 @pytest.mark.parametrize("activations", MODES)
 @pytest.mark.parametrize("ends", ENDS.values(), ids=ENDS)
 def test_a_batch_past_the_kernels_limit_goes_in_pieces(device, monkeypatch, activations, ends):
-    for module in ("mxfp4_mm.runtime.linear", "mxfp4_mm.shapes"):
+    for module in ("mxfp4_mm.runtime.dispatch", "mxfp4_mm.shapes"):
         monkeypatch.setattr(f"{module}.MAX_ELEMENTS", 6 * 1024)
     x, w, bias = case(140, 33, 96, experts=(5,))
     stack, one = (MXFP4Weight.from_float(each).to(device) for each in (w, w[0]))

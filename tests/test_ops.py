@@ -7,8 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from mxfp4_mm import InputError, UnsupportedError, gemm
-from mxfp4_mm.problem import Settings
-from mxfp4_mm.runtime.dispatch import plan_for
+from mxfp4_mm.problem import Plan
+from mxfp4_mm.runtime import binding
 from tests.helpers import DEVICES, GPU_STRATEGIES, assert_right, operands
 
 
@@ -158,7 +158,7 @@ def test_ten_thousand_calls_over_200_shapes_leave_nothing_behind(device):
                     gemm(a[:m], *weight)
         gc.collect()
         memory = torch.cuda.memory_allocated() if device == "cuda" else 0
-        return len(gc.get_objects()), memory, plan_for.cache_info().misses
+        return len(gc.get_objects()), memory
 
     objects, *rest = held_after(1)
     later_objects, *later_rest = held_after(49)
@@ -166,13 +166,16 @@ def test_ten_thousand_calls_over_200_shapes_leave_nothing_behind(device):
     assert later_objects - objects < 200
 
 
-def test_thousands_of_values_of_m_are_each_planned_once():
-    settings = Settings()
-    for _ in range(2):
-        misses = plan_for.cache_info().misses
-        for m in range(1, 8193):
-            plan_for("auto", (m, 32, 64), A.device, settings)
-    assert plan_for.cache_info().misses == misses
+def test_thousands_of_values_of_m_are_each_planned_once(monkeypatch):
+    planned = []
+    plan = Plan("mine", "", "", lambda a, *others: a)
+    monkeypatch.setattr(
+        binding, "plan_problem", lambda problem, _: planned.append(problem[0].m) or plan
+    )
+    a, *weight = operands(8192, 32, 64, device="cpu")
+    for m in [*range(1, 8193)] * 2:
+        gemm(a[:m], *weight)
+    assert planned == [*range(1, 8193)]
 
 
 def test_the_cpu_path_never_holds_all_the_weights_in_float32():

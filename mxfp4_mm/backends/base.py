@@ -1,15 +1,13 @@
-"""What a family of kernels can offer: a `Kernel`, a `LinearKernel` and a two-stage `Backend`."""
+"""What a folder of kernels can offer: a `Family` for `fused`, and a two-stage `Backend`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
-from mxfp4_mm.problem import TASK_OPERATION, Gemm, Linear, LinearProblem, Operation, Problem
+from mxfp4_mm.problem import Gemm, Problem, Run
 from mxfp4_mm.target import MI355X, Target
 from mxfp4_mm.tiles import Tile, TileRow, find_tile_row, tile_of_kernel
 
@@ -23,37 +21,18 @@ def is_installed(package: str, part: str | None = None) -> bool:
     return bool(folders) and PathFinder.find_spec(part, folders) is not None
 
 
-def aligned(*tensors: torch.Tensor | None) -> list[Any]:
-    """`tensors`, with a copy in place of each that does not begin at a multiple of 16 bytes."""
-    return [t.clone() if t is not None and t.data_ptr() % 16 else t for t in tensors]
-
-
 @dataclass(frozen=True)
-class Kernel:
-    """One of our kernels, which quantize A themselves. `kernels.py` lists them."""
+class Family:
+    """Kernels in one language, for any operation that it does not refuse."""
 
-    name: str  # as tuning tables store it
-    backend: str
-    config_type: type  # a frozen dataclass, whose fields tuning tables store
-    serves: Callable[[Target], bool]  # whether it is written for this GPU
+    backend: str  # its name in MXFP4_BACKEND and in reports
+    configs: Mapping[str, type]  # by each kernel's name in tuning tables, which store their fields
+    serves: Callable[[Target], bool]  # whether it is the choice for this device
     refusal: Callable[[Problem], str | None]
-    default: Callable[[Problem], Any]  # None where another kernel of its backend is better
-    build: Callable[[Problem, Any], tuple[str, Gemm]]  # a name for reports, and the call
-    operations: tuple[Operation, ...] = (TASK_OPERATION,)
-    # For the tuner: configurations to try, the best first, and how to compile one without a run.
-    candidates: Callable[[Problem], Sequence[Any]] | None = None
-    precompile: Callable[[Problem, Any], None] | None = None
-
-
-@dataclass(frozen=True)
-class LinearKernel:
-    """A family's kernels for `linear` and `grouped_linear`. `kernels.py` lists them."""
-
-    backend: str
-    serves: Callable[[LinearProblem], bool]  # whether it is the choice if no backend is named
-    refusal: Callable[[LinearProblem], str | None]
-    bind: Callable[[LinearProblem], Linear]
-    precompile: Callable[[Sequence[LinearProblem]], None] | None = None
+    default: Callable[[Problem], Any]  # the configuration for a problem that has not been tuned
+    build: Callable[[Problem, Any], tuple[str, Run]]  # a name for reports, and the call
+    candidates: Callable[[Problem], Sequence[Any]] | None = None  # for the tuner, the best first
+    precompile: Callable[[Sequence[tuple[Problem, Any]]], None] | None = None  # in parallel
 
 
 class Backend(ABC):

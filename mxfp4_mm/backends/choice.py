@@ -2,7 +2,7 @@
 
 from mxfp4_mm.backends.aiter.backend import AiterBackend, aiter_is_installed
 from mxfp4_mm.backends.base import Backend
-from mxfp4_mm.backends.torch_backend import TorchBackend
+from mxfp4_mm.backends.torch.backend import TorchBackend
 from mxfp4_mm.backends.triton.backend import TritonBackend
 from mxfp4_mm.problem import Problem
 

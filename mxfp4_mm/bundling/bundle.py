@@ -4,22 +4,22 @@ import ast
 import re
 import sys
 import sysconfig
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mxfp4_mm.backends.choice import BACKENDS
-from mxfp4_mm.backends.kernels import KERNELS
+from mxfp4_mm.backends.triton.family import TRITON, build_unchecked, task_default
 from mxfp4_mm.bundling.expressions import Expression, source_of
 from mxfp4_mm.bundling.flatten import PACKAGE, Flattener, module_path
 from mxfp4_mm.bundling.scopes import Origin
 from mxfp4_mm.bundling.seal import seal
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_text
-from mxfp4_mm.problem import Settings
+from mxfp4_mm.problem import TASK_OPERATION, Settings, TuningKey
 from mxfp4_mm.runtime.plugins import PLUGINS
 from mxfp4_mm.strategies.registry import STRATEGIES, routes_named
-from mxfp4_mm.target import MI355X
+from mxfp4_mm.support.files import read_text
 
 SUPPLIED_MODULES = ("task", "reference", "utils")
 _PREAMBLE = """\
@@ -35,15 +35,31 @@ _REPLACEMENTS = {
     Origin(f"{PACKAGE}.{module}", name): Origin(new_module, name)
     for module, name, new_module in (
         ("backends.choice", "BACKENDS", _REGISTRIES),
-        ("backends.kernels", "KERNELS", _REGISTRIES),
+        ("backends.families", "FAMILIES", _REGISTRIES),
         ("strategies.registry", "STRATEGIES", _REGISTRIES),
         ("runtime.variables", "current_settings", _REGISTRIES),
         ("backends.capture", "recording", _STANDINS),
         ("backends.capture", "unless_capturing", _STANDINS),
         ("runtime.plugins", "register_strategy", _STANDINS),
-        ("ops", "gemm", _STANDINS),
+        ("ops.gemm", "gemm", _STANDINS),
+        ("backends.triton.launch", "launch", _STANDINS),
+    )
+} | {  # A bundle checks no binary, which would count against the server's limits of time.
+    Origin(f"{PACKAGE}.backends.{module}", name): Origin(f"{PACKAGE}.backends.{module}", unchecked)
+    for module, name, unchecked in (
+        ("triton.family", "build_triton", "build_unchecked"),
+        ("aiter.quantize", "checked_quantizer", "quantizer"),
     )
 }
+# Of the one family that serves an MI355X, the part that the task's call needs.
+_FAMILY = replace(
+    TRITON,
+    configs={},
+    default=task_default,
+    build=build_unchecked,
+    candidates=None,
+    precompile=None,
+)
 
 
 class Bundle(NamedTuple):
@@ -98,9 +114,8 @@ def _is_joined(name: str, plugins: list[str]) -> bool:
 def _flatten(settings: Settings, names: list[str]) -> Flattener:
     holders = {name: _holder(name) for name in names}
     plugins = list(dict.fromkeys(PLUGINS[name].module for name in names if name in PLUGINS))
-    kernels = (kernel for kernel in KERNELS if kernel.serves(MI355X))
     tables = {
-        "KERNELS": tuple(replace(kernel, candidates=None, precompile=None) for kernel in kernels),
+        "FAMILIES": (_FAMILY,),
         "BACKENDS": {k: v for k, v in BACKENDS.items() if plugins or settings.backend in (None, k)},
         "STRATEGIES": {name: Expression(holders[name]) for name in names if name not in PLUGINS},
     }
@@ -121,19 +136,22 @@ def _flatten(settings: Settings, names: list[str]) -> Flattener:
             entry += [f"ROUTES = {source_of(routes)}"]
             entry += [f"{table}[{source_of(settings.strategy)}] = {strategy}"]
     entry += [f"\nSETTINGS = {source_of(settings)}", "def custom_kernel(data):"]
-    call = "{0}.run_gemm(*{0}.task_operands(data), SETTINGS.strategy, SETTINGS)"
-    entry += ["    return " + call.format(f"{PACKAGE}.runtime.dispatch")]
+    operands = f"{PACKAGE}.runtime.operands.task_operands(data)"
+    entry += [f"    return {_STANDINS}.run_gemm(*{operands}, SETTINGS.strategy, SETTINGS)"]
     generated = {_REGISTRIES: "\n".join(registries), _ENTRY: "\n".join(entry)}
     return Flattener(generated, plugins, lambda name: _is_joined(name, plugins), replacements)
 
 
+def _for_the_task(table: Mapping[TuningKey, Any], backend: str) -> dict[TuningKey, Any]:
+    keys = (key for key in table if (key.backend, key.operation) == (backend, TASK_OPERATION))
+    return {key: table[key] for key in sorted(keys)}
+
+
 def make_bundle(settings: Settings) -> Bundle:
     """Equal settings give equal text."""
-    backends = {kernel.backend for kernel in KERNELS if kernel.serves(MI355X)}
-    if settings.backend not in (None, *backends, *BACKENDS):
+    if settings.backend not in (None, *BACKENDS):
         raise InputError(f"MXFP4_BACKEND: a bundle has no {settings.backend} backend; unset it")
-    race = settings.backend or "any"
-    winners = {key: name for key, name in sorted(settings.winners.items()) if key.backend == race}
+    winners = _for_the_task(settings.winners, settings.backend or "any")
     names = {route.strategy for route in routes_named(settings.strategy)}
     while True:
         more = set(winners.values()) if "auto" in names else set()
@@ -150,11 +168,10 @@ def make_bundle(settings: Settings) -> Bundle:
     # The tables go in only where the code that is reached reads them.
     bare = replace(settings, tile_rows=(), tuned={}, winners={}, cache_dir=None)
     reads = _flatten(bare, sorted(names)).reads
-    tuned = {key: settings.tuned[key] for key in sorted(settings.tuned) if key.backend in backends}
     baked = replace(
         bare,
         tile_rows=tuple(settings.tile_rows) if reads("plan_from_table") else (),
-        tuned=tuned if reads("tuned") else {},
+        tuned=_for_the_task(settings.tuned, TRITON.backend) if reads("tuned") else {},
         winners=winners if "auto" in names else {},
     )
     flat = _flatten(baked, sorted(names))

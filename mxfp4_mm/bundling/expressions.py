@@ -13,11 +13,19 @@ class Expression(str):
 def _changed_fields(value: Any) -> dict[str, Any]:
     """The fields of a dataclass or a named tuple that do not have their default."""
     if is_dataclass(value):
-        given, defaults = vars(value), {field.name: field.default for field in fields(value)}
+        given, defaults = (
+            vars(value),
+            {
+                field.name: field.default
+                if field.default_factory is MISSING
+                else field.default_factory()
+                for field in fields(value)
+            },
+        )
     else:
         given, defaults = value._asdict(), value._field_defaults
     defaults = defaults | {"strategy": MISSING}  # a reader looks for it, whatever it is
-    return {key: item for key, item in given.items() if defaults.get(key, MISSING) != item != {}}
+    return {key: item for key, item in given.items() if defaults.get(key, MISSING) != item}
 
 
 def source_of(value: Any, indent: str = "") -> str:

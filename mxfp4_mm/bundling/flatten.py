@@ -16,7 +16,7 @@ from pathlib import Path
 
 from mxfp4_mm.bundling.scopes import Module, Origin, Span, Statement, Use
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_text
+from mxfp4_mm.support.files import read_text
 
 PACKAGE = "mxfp4_mm"
 

@@ -15,7 +15,7 @@ _OPENING = "\n".join(
     ]
 )
 _LABEL = "\n# The checksum of the lines above, by which `mxfp4-mm bundle` notices edits: "
-# Release 7b4566c wrote no checksum. This is that of its text, without its four plain settings.
+# 0.1.0 wrote no checksum. This is that of its text, without its four plain settings.
 _FIRST_RELEASE = "5418288726184350"
 
 

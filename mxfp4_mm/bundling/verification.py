@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4_mm.backends.base import is_installed
-from mxfp4_mm.backends.triton.inspection import inspect_shape
+from mxfp4_mm.backends.triton.inspection import inspect_problem
 from mxfp4_mm.bundling.bundle import SUPPLIED_MODULES, Bundle
 from mxfp4_mm.bundling.flatten import PACKAGE
 from mxfp4_mm.bundling.server_rules import broken_rules
 from mxfp4_mm.errors import InputError, describe_error
 from mxfp4_mm.harness.jobs import judge, load_submission
 from mxfp4_mm.harness.worker import JobError, Worker
-from mxfp4_mm.problem import Problem
-from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
-from mxfp4_mm.target import MI355X, Target, target_of
+from mxfp4_mm.target import MI355X, Target
 
 _ON_THE_SERVER = {"torch", "triton", "aiter", "numpy", *SUPPLIED_MODULES, *sys.stdlib_module_names}
 
@@ -93,22 +92,23 @@ def _plan_job(path: str, names: dict[str, str], shape: Shape) -> str | None:
 
 
 def _fit_job(shape: Shape, config: Any) -> str | None:
-    needed = max(kernel.metadata.shared for kernel in inspect_shape(shape, config).kernels)
+    launches = inspect_problem(Problem(shape, MI355X, Settings()), config).launches
+    needed = max(launch.compiled.metadata.shared for launch in launches)
     fits = needed <= MI355X.capabilities.shared_bytes
     return None if fits else f"its tuned configuration needs {needed:,} bytes of LDS"
 
 
-def _run_job(path: str, names: dict[str, str], shape: Shape) -> dict[str, Any]:
+def _run_job(path: str, names: dict[str, str], problem: Problem) -> dict[str, Any]:
     bundle = _load(path)
 
     def kernel(data: Sequence[torch.Tensor]) -> torch.Tensor:
         with _without(PACKAGE):
             return bundle["custom_kernel"](data)
 
-    problem = _problem(bundle, names, shape, target_of(default_device()))
-    if reason := bundle[names["strategy_named"]](problem.settings.strategy).refusal(problem):
+    own = _problem(bundle, names, problem.shape, problem.target)
+    if reason := bundle[names["strategy_named"]](own.settings.strategy).refusal(own):
         return {"verdict": "skipped", "reason": str(reason)}
-    return judge(kernel, shape, runs=0)
+    return judge(kernel, problem, runs=0)
 
 
 def _require_plans(worker: Worker, path: str, bundle: Bundle) -> None:
@@ -124,8 +124,8 @@ def _require_plans(worker: Worker, path: str, bundle: Bundle) -> None:
             raise InputError(f"not written, as it has no plan for {shape} on an MI355X: {reason}")
 
 
-def verify(bundle: Bundle, shapes: Sequence[Shape], timeout: float) -> Verdict:
-    """Settings that cannot serve the task raise. It runs on `shapes`, where this machine can."""
+def verify(bundle: Bundle, problems: Sequence[Problem], timeout: float) -> Verdict:
+    """Settings that cannot serve the task raise. It runs on `problems`, where this machine can."""
     if faults := broken_rules(bundle.text):
         return Verdict([f"the server would refuse it: {fault}" for fault in faults], [], None)
     if others := sorted(bundle.libraries - _ON_THE_SERVER):
@@ -137,12 +137,12 @@ def verify(bundle: Bundle, shapes: Sequence[Shape], timeout: float) -> Verdict:
         try:
             worker.run(_import_job, path)
             _require_plans(worker, path, bundle)
-            for shape in shapes:
-                step = f"it fails on {shape} here"
-                row = worker.run(_run_job, path, bundle.names, shape)
+            for problem in problems:
+                step = f"it fails on {problem.shape} here"
+                row = worker.run(_run_job, path, bundle.names, problem)
                 if row["verdict"] == "fail":
                     raise JobError(row["reason"], "error")
-                ran += [shape] * (row["verdict"] == "pass")
+                ran += [problem.shape] * (row["verdict"] == "pass")
                 not_run = not_run or row["reason"]
         except JobError as failure:
             return Verdict([f"{step}: {failure.reason}"], ran, not_run)

@@ -6,25 +6,18 @@ from typing import Annotated
 
 import typer
 
-from mxfp4_mm.cli.common import (
-    JsonOption,
-    ShapesOption,
-    TimeoutOption,
-    parse_shapes,
-    print_json,
-    print_table,
-    shape_label,
-)
+from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, print_table
 from mxfp4_mm.cli.plot import require_plot, save_plot
 from mxfp4_mm.cli.runs import FilesArgument, StrategyOption, problems_found, run_all, strategy_label
+from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.harness.entrants import BASELINES, geometric_means
 from mxfp4_mm.harness.jobs import Row
 from mxfp4_mm.harness.provenance import provenance
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
-from mxfp4_mm.target import target_of
 
 RunsOption = Annotated[
     int | None, typer.Option(min=2, help="Timings of each. Default: 100, or 3 on a CPU.")
@@ -54,7 +47,13 @@ def times_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
         return [f"{time(row['mean_us'])} ±{time(row['std_us'])}", rate]
 
     cells = [
-        [shape_label(row), strategy_label(row), row["backend"] or "-", *figures(row), *versus(row)]
+        [
+            problem_label(row),
+            strategy_label(row),
+            row["backend"] or "-",
+            *figures(row),
+            *versus(row),
+        ]
         for row in rows
         if row["verdict"] != "skipped"
     ]
@@ -63,9 +62,10 @@ def times_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     return ["M x N x K", "strategy", "backend", unit, "GB/s", *BASELINES, "speedup"], cells
 
 
+@selecting
 def bench(
+    selection: Selection,
     files: FilesArgument = None,
-    shapes: ShapesOption = None,
     strategy: StrategyOption = None,
     runs: RunsOption = None,
     plot: Annotated[
@@ -78,13 +78,14 @@ def bench(
     if plot:
         require_plot(plot)
     runs = runs or default_runs()
-    done = run_all(parse_shapes(shapes, BENCHMARK_SHAPES), strategy, files, timeout, runs)
-    rows, target = done.rows, target_of(default_device())
+    problems = selection.problems(BENCHMARK_SHAPES)
+    done = run_all(problems, strategy, files, timeout, runs)
+    rows, target = done.rows, problems[0].target
     if as_json:
         figures = {"runs": runs, "results": rows, "geometric_means": geometric_means(rows)}
         print_json(provenance(target, current_settings()) | figures)
     else:
-        missed = (shape_label(row) for row in rows if not row.get("baseline_passed", True))
+        missed = (problem_label(row) for row in rows if not row.get("baseline_passed", True))
         notes = [
             f"The baseline misses the tolerance on {shape}." for shape in dict.fromkeys(missed)
         ]

@@ -12,24 +12,24 @@ from mxfp4_mm.bundling.bundle import make_bundle
 from mxfp4_mm.bundling.seal import require_replaceable
 from mxfp4_mm.bundling.server_rules import GPU, LEADERBOARD, packed_size
 from mxfp4_mm.bundling.verification import verify
-from mxfp4_mm.cli.common import JsonOption, TimeoutOption, parse_shapes, print_json
+from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json
 from mxfp4_mm.cli.output import say
-from mxfp4_mm.files import require_writable, write_atomically
+from mxfp4_mm.cli.selection import Selection
 from mxfp4_mm.harness.trials import require_memory
 from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
-from mxfp4_mm.problem import Settings
-from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.shapes import TASK_SHAPES, Shape
+from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.strategies.registry import strategy_named
+from mxfp4_mm.support.files import require_writable, write_atomically
 
 
 def write_bundle(
-    output: Path, settings: Settings, shapes: Sequence[Shape], timeout: float
+    output: Path, settings: Settings, problems: Sequence[Problem], timeout: float
 ) -> dict[str, Any]:
-    """Write it if it passes, after a run on `shapes`. Otherwise the result lists its faults."""
+    """Write it if it passes, after a run on `problems`. Otherwise the result lists its faults."""
     made = make_bundle(settings)
-    verdict = verify(made, shapes, timeout)
+    verdict = verify(made, problems, timeout)
     if not verdict.faults:
         write_atomically(output, made.text.encode())
     path = f"./{output}" if str(output).startswith("-") else str(output)
@@ -76,9 +76,9 @@ def bundle(
     require_writable(output)
     if not force:
         require_replaceable(output)
-    chosen = parse_shapes(shapes, TASK_SHAPES) if run else []
-    for shape in chosen:
-        require_memory(shape, default_device())
+    chosen = Selection(shapes).problems(TASK_SHAPES) if run else []
+    for problem in chosen:
+        require_memory(problem)
     report = write_bundle(output, replace(settings, strategy=name), chosen, timeout)
     for fault in report["faults"]:
         typer.echo(f"not written, as {fault}", err=True)

@@ -2,36 +2,31 @@
 
 from collections import Counter
 
-from mxfp4_mm.cli.common import (
-    JsonOption,
-    ShapesOption,
-    TimeoutOption,
-    parse_shapes,
-    print_json,
-    print_table,
-    shape_label,
-)
+from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, print_table
 from mxfp4_mm.cli.runs import FilesArgument, StrategyOption, problems_found, run_all, strategy_label
+from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.harness.compare import RTOL
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
 from mxfp4_mm.shapes import TASK_SHAPES
 
 
+@selecting
 def check(
+    selection: Selection,
     files: FilesArgument = None,
-    shapes: ShapesOption = None,
     strategy: StrategyOption = None,
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
     as_json: JsonOption = False,
 ) -> None:
     """Compare results with a float64 reference, on the task's ten shapes or on given ones."""
-    runs = run_all(parse_shapes(shapes, TASK_SHAPES), strategy, files, timeout)
+    runs = run_all(selection.problems(TASK_SHAPES), strategy, files, timeout)
     if as_json:
         print_json(runs.rows)
         raise runs.exit()
     cells = [
         (
-            shape_label(row),
+            problem_label(row),
             strategy_label(row),
             row["backend"] or "-",
             row["device"],

@@ -2,9 +2,8 @@
 
 import io
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, TypeVar
 
 import typer
 from rich import box
@@ -14,17 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from mxfp4_mm.cli.output import say
-from mxfp4_mm.errors import InputError
-from mxfp4_mm.shapes import Shape, require_shape
 
 T = TypeVar("T")
 
-ShapesOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape", metavar="MxNxK", help="A shape to use instead of the task's. Repeatable."
-    ),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 TimeoutOption = Annotated[
     float,
@@ -32,21 +23,6 @@ TimeoutOption = Annotated[
         min=0.1, max=1e6, metavar="SECONDS", help="How long one import or shape may take."
     ),
 ]
-
-
-def shape_label(row: Mapping[str, Any]) -> str:
-    return str(Shape(row["m"], row["n"], row["k"]))
-
-
-def parse_shapes(texts: Sequence[str] | None, default: Iterable[Shape]) -> list[Shape]:
-    """Read each `MxNxK` or `M,N,K`."""
-    shapes = []
-    for text in texts or ():
-        match = re.fullmatch(r"\s*[x,]\s*".join([r"(-?\d{1,30})"] * 3), text.strip().lower())
-        if not match:
-            raise InputError(f"--shape: expected MxNxK, such as 16x2112x7168, got {text!r}")
-        shapes.append(require_shape(Shape(*map(int, match.groups()))))
-    return list(dict.fromkeys(shapes or default))
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:

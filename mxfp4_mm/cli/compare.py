@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mxfp4_mm.cli.common import JsonOption, print_json, print_table, shape_label
-from mxfp4_mm.harness.saved_runs import SavedRun, compare_runs
+from mxfp4_mm.cli.common import JsonOption, print_json, print_table
+from mxfp4_mm.harness.saved_runs import SavedRun, compare_runs, problem_label
 
 
 def compare(
@@ -21,7 +21,7 @@ def compare(
         return
     cells = [
         (
-            shape_label(row) if "m" in row else "geomean",
+            problem_label(row) if "m" in row else "geomean",
             row["requested"],
             f"{row['a_us']:.2f}",
             f"{row['b_us']:.2f}",

@@ -6,21 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from mxfp4_mm.backends.kernels import default_config
 from mxfp4_mm.backends.triton import inspection
-from mxfp4_mm.cli.common import (
-    JsonOption,
-    ShapesOption,
-    parse_shapes,
-    print_json,
-    print_table,
-    progress,
-    shape_label,
-)
+from mxfp4_mm.cli.common import JsonOption, print_json, print_table, progress
+from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.problem import Problem
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import TASK_SHAPES
+from mxfp4_mm.strategies.fused import fused_choice
 from mxfp4_mm.target import MI355X
 
 _COUNTS = {
@@ -35,8 +28,9 @@ _COUNTS = {
 }
 
 
+@selecting
 def inspect(
-    shapes: ShapesOption = None,
+    selection: Selection,
     emit: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Save assembly, code objects and launch descriptions."),
@@ -46,11 +40,11 @@ def inspect(
     """Compile the fused kernel for MI355X, with no GPU, and report what the compiler made."""
     settings = replace(current_settings(), backend=None)
     reports: list[dict[str, Any]] = []
-    for shape in progress(parse_shapes(shapes, TASK_SHAPES), "Compiling"):
-        problem = Problem(shape, MI355X, settings)
-        tuned = settings.tuned.get(problem.tuning_key("triton"))
-        compiled = inspection.inspect_shape(shape, tuned or default_config(problem))
-        reports.append(inspection.summarize(compiled) | {"tuned": tuned is not None})
+    for problem in progress(selection.problems(TASK_SHAPES, MI355X), "Compiling"):
+        problem = problem._replace(settings=settings)
+        is_tuned = settings.tuned.get(problem.tuning_key("triton")) is not None
+        compiled = inspection.inspect_problem(problem, fused_choice(problem)[1])
+        reports.append(problem.described() | inspection.summarize(compiled) | {"tuned": is_tuned})
         if emit is not None:
             try:
                 inspection.emit(compiled, emit)
@@ -63,7 +57,7 @@ def inspect(
         ["shape", "tile", *_COUNTS.values(), "groups", "MB"],
         (
             [
-                shape_label(report),
+                problem_label(report),
                 "{block_m}x{block_n}x{block_k}".format(**report["config"]) + "*" * report["tuned"],
                 *(report[key] for key in _COUNTS),
                 report["workgroups"],

@@ -4,10 +4,10 @@ import io
 from importlib.util import find_spec
 from pathlib import Path
 
-from mxfp4_mm.cli.common import shape_label
 from mxfp4_mm.errors import InputError, UnsupportedError
-from mxfp4_mm.files import require_writable, write_atomically
 from mxfp4_mm.harness.jobs import Row
+from mxfp4_mm.harness.saved_runs import problem_label
+from mxfp4_mm.support.files import require_writable, write_atomically
 
 
 def require_plot(path: Path) -> None:
@@ -22,7 +22,7 @@ def require_plot(path: Path) -> None:
 def save_plot(path: Path, reports: list[Row]) -> None:
     from matplotlib.figure import Figure
 
-    by_shape = {shape_label(report): report for report in reports}
+    by_shape = {problem_label(report): report for report in reports}
     series: list[tuple[str, str | None, dict[str, float]]] = [
         (label, colour, {shape: report[key] for shape, report in by_shape.items()})
         for key, label, colour in (
@@ -33,7 +33,7 @@ def save_plot(path: Path, reports: list[Row]) -> None:
         if key in reports[0]
     ]
     for name in dict.fromkeys(report["requested"] for report in reports):
-        times = {shape_label(r): r["mean_us"] for r in reports if r["requested"] == name}
+        times = {problem_label(r): r["mean_us"] for r in reports if r["requested"] == name}
         series.insert(
             len(series) - ("floor_us" in reports[0]),
             (name.replace("$", r"\$").lstrip("_"), None, times),

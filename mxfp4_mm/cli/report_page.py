@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mxfp4_mm.cli.bench import times_table
-from mxfp4_mm.cli.common import shape_label
 from mxfp4_mm.cli.runs import problems_found
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
 from mxfp4_mm.target import MI355X
 
@@ -47,7 +47,7 @@ def _tuning(state: dict[str, Any]) -> list[str]:
 
     cells = [
         (
-            shape_label(r),
+            problem_label(r),
             r.get("tried", 0),
             time(r, "built_in_us"),
             time(r, "best_us"),
@@ -62,7 +62,7 @@ def _tuning(state: dict[str, Any]) -> list[str]:
 
 def _public_scores(state: dict[str, Any]) -> list[str]:
     timed = {
-        shape_label(r) for r in state["results"] if r["requested"] == "auto" and "mean_us" in r
+        problem_label(r) for r in state["results"] if r["requested"] == "auto" and "mean_us" in r
     }
     cells = [(name, f"{score:.2f}", "quoted") for name, score in QUOTED_SCORES.items()]
     note = "This run did not time exactly the task's six benchmarks, so it has no score."

@@ -9,16 +9,17 @@ from typing import Annotated
 import typer
 
 from mxfp4_mm.bundling.server_rules import cautions, refusals
-from mxfp4_mm.cli.common import progress, shape_label
+from mxfp4_mm.cli.common import progress
 from mxfp4_mm.errors import InputError, UnsupportedError
-from mxfp4_mm.files import read_text
 from mxfp4_mm.harness.entrants import Entrant, strategy_entrant, uses_a_plugin, with_baselines
-from mxfp4_mm.harness.jobs import Row, baselines_job, local_problem
-from mxfp4_mm.harness.trials import require_memory, trial_for
+from mxfp4_mm.harness.jobs import Row, baselines_job
+from mxfp4_mm.harness.saved_runs import problem_label
+from mxfp4_mm.harness.trials import last_trial, require_memory
 from mxfp4_mm.harness.worker import JobError, Runner, Worker
+from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.registry import STRATEGIES, strategy_named
+from mxfp4_mm.support.files import read_text
 
 StrategyOption = Annotated[
     list[str] | None,
@@ -70,7 +71,7 @@ def _read_rules(file: str, runs: Runs) -> list[str]:
 
 
 def run_all(
-    shapes: Sequence[Shape],
+    problems: Sequence[Problem],
     strategies: Sequence[str] | None,
     paths: Sequence[Path] | None,
     timeout: float,
@@ -81,19 +82,21 @@ def run_all(
     rules = {file: _read_rules(file, runs) for file in map(str, paths or ())}
     if taken := rules.keys() & names:
         raise InputError(f"{min(taken)} is the name of both a file and a strategy")
-    problems, is_alone = [local_problem(shape) for shape in shapes], len(names) + len(rules) == 1
+    if rules and problems[0].operation != TASK_OPERATION:
+        raise InputError(f"{min(rules)}: a submission file computes only the task's call")
+    is_alone = len(names) + len(rules) == 1
     for problem in problems:
-        require_memory(problem.shape, problem.target.device)
+        require_memory(problem)
     for file in rules:
         typer.echo(f"Executing {file} in a process of its own, which is not a sandbox.", err=True)
 
     with ExitStack() as stack:
-        stack.callback(trial_for.cache_clear)
+        stack.callback(last_trial.cache_clear)
         worker = stack.enter_context(Worker(timeout))
         entrants = [strategy_entrant(name, worker, uses_a_plugin(name)) for name in names]
         entrants += [Entrant(f, stack.enter_context(Worker(timeout)), is_file=True) for f in rules]
-        for shape, target, _ in progress(problems, "Timing" if timings else "Checking"):
-            rows = [entrant.row(shape, target.name, timings) for entrant in entrants]
+        for problem in progress(problems, "Timing" if timings else "Checking"):
+            rows, shape = [entrant.row(problem, timings) for entrant in entrants], problem.label
             kinds = [entrant.failure.kind for entrant in entrants if entrant.failure]
             runs.lacks_memory |= "memory" in kinds
             if is_alone and kinds == ["refusal"]:
@@ -104,7 +107,7 @@ def run_all(
             times = {}
             if any("mean_us" in row for row in rows):
                 try:
-                    times = Runner().run(baselines_job, shape, timings)
+                    times = Runner().run(baselines_job, problem, timings)
                 except JobError as failure:
                     runs.notes.append(f"The baselines failed on {shape}: {failure.reason}")
             for row in rows:
@@ -125,7 +128,7 @@ def problems_found(rows: Sequence[Row]) -> list[str]:
     lines = (
         f"{row['requested']} skipped: {row['reason']}"
         if row["verdict"] == "skipped"
-        else f"{row['requested']} FAILED on {shape_label(row)}: {row['reason']}"
+        else f"{row['requested']} FAILED on {problem_label(row)}: {row['reason']}"
         for row in rows
         if row["reason"]
     )

@@ -1,22 +1,19 @@
 """`mxfp4-mm strategies`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from mxfp4_mm.backends.choice import two_stage_backend
-from mxfp4_mm.backends.kernels import fused_backend
-from mxfp4_mm.cli.common import (
-    JsonOption,
-    ShapesOption,
-    parse_shapes,
-    print_json,
-    print_table,
-    shape_label,
-)
-from mxfp4_mm.harness.jobs import Row, local_problem
+from mxfp4_mm.backends.families import family_for
+from mxfp4_mm.cli.common import JsonOption, print_json, print_table
+from mxfp4_mm.cli.selection import Selection, selecting
+from mxfp4_mm.harness.jobs import Row, refusal_of, with_tables
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.harness.worker import JobError, Runner
 from mxfp4_mm.problem import Problem
+from mxfp4_mm.runtime.dispatch import resolve, task_shape
 from mxfp4_mm.runtime.plugins import PLUGINS
 from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.strategies.auto import auto_choice
@@ -27,37 +24,38 @@ from mxfp4_mm.strategies.routes import Route, route_for, unreachable_routes
 
 def _refusal(name: str, problem: Problem) -> str | None:
     try:
-        reason = Runner().run(STRATEGIES[name].refusal, problem)
+        return Runner().run(refusal_of, name, problem)
     except JobError as failure:
         return f"its refusal failed: {failure.reason}"
-    return str(reason) if reason else None
 
 
 def _auto_row(problem: Problem) -> Row:
-    choice = auto_choice(problem)
-    backend = (fused_backend if choice is FUSED else two_stage_backend)(problem)
+    choice, family = auto_choice(resolve(problem, [Route("auto")])[1]), family_for(problem)
+    backend = family.backend if choice is FUSED and family else two_stage_backend(problem)
     return {
-        **problem.shape._asdict(),
+        **problem.described(),
         "strategy": choice.name,
         "backend": None if choice.name.lower() in PLUGINS else backend,
         "measured": problem.settings.winners.get(problem.race_key()) == choice.name.lower(),
     }
 
 
-def _route_row(route: Route, problem: Problem) -> Row:
-    taken = {"route": str(route), "strategy": route.strategy}
-    return problem.shape._asdict() | taken | {"reason": _refusal(route.strategy, problem)}
+def _route_row(routes: Sequence[Route], problem: Problem) -> Row:
+    route, name = route_for(routes, task_shape(problem.shape)), resolve(problem, routes)[0]
+    taken = {"route": str(route), "strategy": name, "reason": _refusal(name, problem)}
+    return problem.described() | taken
 
 
+@selecting
 def strategies(
-    shapes: ShapesOption = None,
+    selection: Selection,
     strategy: Annotated[
         str | None, typer.Option(metavar="ROUTES", help="Default: MXFP4_STRATEGY, or auto.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what can run here, why the rest cannot, each shape's route, and what auto picks."""
-    problems = [local_problem(shape) for shape in parse_shapes(shapes, TASK_SHAPES)]
+    problems = [*map(with_tables, selection.problems(TASK_SHAPES))]
     _, target, settings = problems[0]
     routes = routes_named(strategy or settings.strategy, "--strategy")
     known = []
@@ -67,7 +65,7 @@ def strategies(
         file = PLUGINS[name].file if name in PLUGINS else None
         known.append(about | {"reason": reason, "file": file})
     picks = [_auto_row(problem) for problem in problems]
-    taken = [_route_row(route_for(routes, problem.shape), problem) for problem in problems]
+    taken = [_route_row(routes, problem) for problem in problems]
     selected, unreachable = ",".join(map(str, routes)), [*map(str, unreachable_routes(routes))]
     if as_json:
         about = {"device": target.name, "selected": selected, "strategies": known, "auto": picks}
@@ -81,8 +79,10 @@ def strategies(
         ("M x N x K", "route", "auto picks", "backend"),
         [
             (
-                shape_label(pick),
-                route["route"] + " (cannot run here)" * bool(route["reason"]),
+                problem_label(pick),
+                route["route"]
+                + " (left to auto)" * (route["strategy"] not in route["route"])
+                + " (cannot run here)" * bool(route["reason"]),
                 pick["strategy"] + " (measured)" * pick["measured"],
                 pick["backend"] or "-",
             )

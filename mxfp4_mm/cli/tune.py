@@ -7,36 +7,28 @@ from typing import Annotated
 import typer
 
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend, two_stage_refusal
-from mxfp4_mm.backends.kernels import default_config, fused_backend
-from mxfp4_mm.cli.common import (
-    JsonOption,
-    ShapesOption,
-    TimeoutOption,
-    parse_shapes,
-    print_json,
-    print_table,
-    progress,
-    shape_label,
-)
+from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, print_table, progress
+from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.files import require_writable
 from mxfp4_mm.harness.jobs import Row
+from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.harness.search import Journal, Outcome, Search
 from mxfp4_mm.harness.trials import require_memory
 from mxfp4_mm.harness.tuner import (
+    config_candidates,
     race,
     strategy_candidates,
     tune_kernel,
     tune_tile,
-    untuned_problem,
 )
 from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT
-from mxfp4_mm.problem import Problem
+from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.tile_csv import read_tile_csv
 from mxfp4_mm.runtime.tuning_table import TuningTable
 from mxfp4_mm.runtime.variables import forget_settings, tuning_table_path
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
-from mxfp4_mm.strategies.fused import fused_refusal
+from mxfp4_mm.strategies.fused import fused_choice, fused_refusal
+from mxfp4_mm.support.files import require_writable
 
 
 def open_search(table: Path, runs: int, timeout: float) -> Search:
@@ -64,7 +56,7 @@ def _row(outcome: Outcome) -> Row:
 
 def kernel_row(search: Search, problem: Problem, table: Path, limit: int) -> Row:
     outcome = tune_kernel(search, problem, table, limit)
-    return _row(outcome) | {"built_in_us": outcome.times.get(default_config(problem))}
+    return _row(outcome) | {"built_in_us": outcome.times.get(fused_choice(problem)[1])}
 
 
 def race_row(search: Search, problem: Problem, table: Path) -> Row:
@@ -75,8 +67,8 @@ def race_row(search: Search, problem: Problem, table: Path) -> Row:
 
 def _tune_strategies(search: Search, problem: Problem, path: Path, limit: int, again: bool) -> Row:
     table, row = TuningTable(path), {"backend": two_stage_backend(problem), "status": "kept"}
-    if not fused_refusal(problem):
-        row["backend"] = fused_backend(problem)
+    if config_candidates(problem):
+        row["backend"] = fused_choice(problem)[0].backend
         if again or problem.tuning_key(row["backend"]) not in table.configs:
             row |= kernel_row(search, problem, path, limit)
     winner, known = table.winners.get(problem.race_key()), search.journal.of(problem)
@@ -102,13 +94,16 @@ def _tune_tiles(search: Search, problem: Problem, csv: Path, limit: int, again: 
 def _refusal(problem: Problem, for_tiles: bool) -> str | None:
     if not for_tiles:
         return None if strategy_candidates(problem) else fused_refusal(problem)
+    if problem.operation != TASK_OPERATION:
+        return "the csv strategy has only the task's call"
     backend = two_stage_backend(problem)
     no_tiles = backend in BACKENDS and not BACKENDS[backend].has_tiles
     return f"the {backend} backend has no tiles" if no_tiles else two_stage_refusal(problem)
 
 
+@selecting
 def tune(
-    shapes: ShapesOption = None,
+    selection: Selection,
     csv: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Tune the csv strategy's tiles instead, into FILE."),
@@ -129,12 +124,12 @@ def tune(
     Every result is saved as it comes. After an interruption, run the same command again.
     """
     path = csv or tuning_table_path()
-    problems = [untuned_problem(shape) for shape in parse_shapes(shapes, BENCHMARK_SHAPES)]
+    problems = selection.problems(BENCHMARK_SHAPES)
     target = problems[0].target
     for problem in problems:
         if reason := _refusal(problem, for_tiles=bool(csv)):
-            raise UnsupportedError(f"cannot tune {problem.shape}: {reason}")
-        require_memory(problem.shape, target.device)
+            raise UnsupportedError(f"cannot tune {problem.label}: {reason}")
+        require_memory(problem)
     rows = []
     with closing(open_search(path, runs or (2 if target.kind == "cpu" else 20), timeout)) as search:
         if not csv:
@@ -145,14 +140,14 @@ def tune(
             if again:
                 search.journal.of(problem).clear()
             found = (_tune_tiles if csv else _tune_strategies)(search, problem, path, limit, again)
-            rows.append(problem.shape._asdict() | {"device": target.name} | found)
+            rows.append(problem.described() | {"device": target.name} | found)
     forget_settings()
     if as_json:
         print_json(rows)
     else:
         cells = [
             (
-                shape_label(row),
+                problem_label(row),
                 *(row.get(key, "-") for key in ("backend", "status", "tried", "rejected")),
                 *(f"{row[key]:.2f}" if row.get(key) else "-" for key in ("first_us", "best_us")),
                 row.get("winner") or "-",

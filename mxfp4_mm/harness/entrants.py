@@ -6,8 +6,8 @@ from statistics import geometric_mean
 
 from mxfp4_mm.harness.jobs import Row, file_job, load_job, strategy_job
 from mxfp4_mm.harness.worker import JobError, Runner, Worker
+from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.plugins import PLUGINS
-from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.registry import STRATEGIES, routes_named
 
 BASELINES = ("floor", "blas", "baseline")
@@ -36,9 +36,9 @@ class Entrant:
         self.failure: JobError | None = None  # that of the last row
         self._stopped: str | None = None  # why its other shapes are not tried
 
-    def row(self, shape: Shape, device: str, runs: int, seconds: float = math.inf) -> Row:
-        """Check it on `shape`, and time it unless `runs` is 0."""
-        row: Row = {**shape._asdict(), "requested": self.name, "device": device}
+    def row(self, problem: Problem, runs: int, seconds: float = math.inf) -> Row:
+        """Check it on `problem`, and time it unless `runs` is 0."""
+        row: Row = {**problem.described(), "requested": self.name, "device": problem.target.name}
         row |= {"strategy": self.name, "backend": "file" if self.is_file else None}
         row |= {"kernel": None, "largest_error": None}
         if self._stopped:
@@ -48,11 +48,11 @@ class Entrant:
             if self.is_file:
                 self.runner.run(load_job, self.name)
             loaded, job = True, file_job if self.is_file else strategy_job
-            return row | self.runner.run(job, self.name, shape, runs, seconds)
+            return row | self.runner.run(job, self.name, problem, runs, seconds)
         except JobError as failure:
             self.failure = failure
         if self.failure.kind == "hang" or not loaded:
-            self._stopped = f"not run again after it failed on {shape}"
+            self._stopped = f"not run again after it failed on {problem.shape}"
         verdict = "skipped" if self.failure.kind == "memory" else "fail"
         reason = self.failure.reason if loaded else f"on import, {self.failure.reason}"
         return row | {"verdict": verdict, "reason": reason}

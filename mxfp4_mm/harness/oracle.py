@@ -4,6 +4,8 @@ It is written from docs/format.md and imports nothing from the package, so a fau
 the decoding or the layouts cannot appear on both sides of a comparison.
 """
 
+from typing import Any
+
 import torch
 
 _VALUES_PER_CHUNK = 1 << 22
@@ -58,3 +60,32 @@ def exact_product(
 def exact_gemm(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
     """The task's result, `dequant(quant(a)) @ dequant(b).T`."""
     return exact_product(exact_activations(a), b_shuffle, b_scale_sh)
+
+
+def exact_fp8(x: torch.Tensor) -> torch.Tensor:
+    """Rows rounded to e4m3 under a power of two, in float64 and by arithmetic alone."""
+    peak = x.double().abs().amax(dim=1, keepdim=True)
+    mantissa, exponent = torch.frexp(peak)  # 448 is 0.875 * 2^9
+    factor = torch.exp2((exponent - 9 + (mantissa > 0.875).int()).clamp(min=-126).double())
+    values = x.double() / factor
+    step = torch.exp2((torch.frexp(values).exponent - 4).clamp(min=-9).double())
+    return torch.where(peak.isfinite(), torch.round(values / step) * step * factor, torch.nan)
+
+
+def exact_linear(activations: str, x: torch.Tensor, *operands: Any) -> torch.Tensor:
+    """The result for a standard weight, rounded at the end. `operands` are those of a `Run`."""
+    codes, scales, bias, _, ends = operands
+    if ends is not None:
+        out, start = x.new_zeros((len(x), codes.shape[1])), 0
+        for e, end in enumerate(ends.tolist()):
+            if end > start:
+                own = codes[e], scales[e], None if bias is None else bias[e], None, None
+                out[start:end], start = exact_linear(activations, x[start:end], *own), end
+        return out
+    values = exact_fp8(x) if activations == "fp8" else x.bfloat16().double()
+    values = exact_activations(values) if activations == "mxfp4" else values
+    step, columns = max(1, _VALUES_PER_CHUNK // x.shape[1]), []
+    for pairs, powers in zip(codes.split(step), scales.split(step), strict=True):
+        blocks = _look_up(_PAIRS, pairs).view(len(pairs), -1, 32)
+        columns.append(values @ (blocks * _look_up(_POWERS, powers)[..., None]).flatten(1).T)
+    return (torch.cat(columns, dim=1) + (0 if bias is None else bias)).to(x.dtype)

@@ -1,16 +1,23 @@
 """Reading saved runs of `bench` and `report`, and setting two against each other."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_json
+from mxfp4_mm.problem import Operation, label_of
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.support.files import read_json
 
 # Two runs differ by more than the scatter within each explains, since clocks and caches drift.
 _LEAST_NOISE = 0.02
+
+
+def problem_label(row: Mapping[str, Any]) -> str:
+    """The label of the problem that a row of any report is about."""
+    return label_of(Shape(row["m"], row["n"], row["k"]), Operation(**row.get("operation", {})))
 
 
 class _Time(NamedTuple):
@@ -30,7 +37,8 @@ class SavedRun:
         self.about = {key: content.get(key) for key in ("device", "compute_units", "torch")}
         if isinstance(versions := content.get("versions"), dict):
             self.about |= {name: version or "none" for name, version in versions.items()}
-        self.times: dict[tuple[str, Shape], _Time] = {}
+        self.times: dict[tuple[str, str], _Time] = {}  # by the entrant and the problem's label
+        self.described: dict[str, dict[str, Any]] = {}
         self.untimed: list[str] = []
         for number, row in enumerate(content["results"], start=1):
             self._read_row(row if isinstance(row, dict) else {}, content.get("runs"), number)
@@ -45,7 +53,11 @@ class SavedRun:
             raise InputError(
                 f"{self.path}, result {number}: expected a number as {key}, got {got!r}"
             )
-        name, shape = str(row.get("requested")), Shape(row["m"], row["n"], row["k"])
+        try:
+            name, shape = str(row.get("requested")), problem_label(row)
+        except TypeError as cause:
+            raise InputError(f"{self.path}, result {number}: unknown operation") from cause
+        self.described[shape] = {key: row[key] for key in (*"mnk", "operation") if key in row}
         if "mean_us" in row:
             error = row["std_us"] / math.sqrt(max(row["runs"] - 1, 1)) / row["mean_us"]
             self.times[name, shape] = _Time(row["mean_us"], error)
@@ -78,7 +90,7 @@ def compare_runs(a: SavedRun, b: SavedRun) -> dict[str, Any]:
         shapes = [shape for name, shape in a.times if name == old and (new, shape) in b.times]
         before, after = [a.times[old, s] for s in shapes], [b.times[new, s] for s in shapes]
         for shape, x, y in zip(shapes, before, after, strict=True):
-            rows.append(shape._asdict() | label | _change([x], [y]))
+            rows.append(a.described[shape] | label | _change([x], [y]))
             used_a.append((old, shape))
             used_b.append((new, shape))
         if shapes:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_json, write_json
 from mxfp4_mm.harness.worker import JobError, Runner, Worker
-from mxfp4_mm.problem import Problem
+from mxfp4_mm.problem import Problem, label_of
+from mxfp4_mm.support.files import read_json, write_json
 
 _FINALISTS = 3
 _MOST_COMPILERS = 8
@@ -22,8 +22,8 @@ _SECONDS_PER_TIMING = 10.0  # which only a very slow device reaches
 class Candidate(NamedTuple):
     label: str  # its name in the journal
     value: Any
-    job: Callable[..., Any]  # (value, shape, runs, seconds) -> a row with a verdict
-    precompile: Callable[..., None] | None = None  # (value, shape)
+    job: Callable[..., Any]  # (value, problem, runs, seconds) -> a row with a verdict
+    precompile: Callable[..., None] | None = None  # (value, problem)
     in_process: bool = False
 
 
@@ -50,7 +50,8 @@ class Journal:
 
     def of(self, problem: Problem) -> dict[str, float | str]:
         key = problem.race_key()
-        return self._all.setdefault(f"{key.arch} {key.compute_units} {key.backend} {key.shape}", {})
+        label = label_of(key.shape, key.operation)
+        return self._all.setdefault(f"{key.arch} {key.compute_units} {key.backend} {label}", {})
 
     def record(self, problem: Problem, label: str, result: float | str) -> None:
         self.of(problem)[label] = result
@@ -83,7 +84,7 @@ class Search:
             worker = idle.get()
             try:
                 if candidate.precompile and self.has_time():
-                    worker.run(candidate.precompile, candidate.value, problem.shape)
+                    worker.run(candidate.precompile, candidate.value, problem)
             except JobError as failure:
                 return f"it does not compile: {failure.reason}"
             finally:
@@ -93,7 +94,7 @@ class Search:
         pool = ThreadPoolExecutor(len(self._compilers))
         try:
             futures = [(candidate, pool.submit(compile_one, candidate)) for candidate in candidates]
-            for candidate, future in self.progress(futures, f"Compiling for {problem.shape}"):
+            for candidate, future in self.progress(futures, f"Compiling for {problem.label}"):
                 if reason := future.result():
                     self.journal.record(problem, candidate.label, reason)
         finally:
@@ -103,7 +104,7 @@ class Search:
         runner = Runner() if candidate.in_process else self.timer
         seconds = min(_SECONDS_PER_TIMING, self.timer.timeout / 4)
         try:
-            row = runner.run(candidate.job, candidate.value, problem.shape, runs, seconds)
+            row = runner.run(candidate.job, candidate.value, problem, runs, seconds)
             result = row.get("median_us") or f"{row['verdict']}: {row['reason']}"
         except JobError as failure:
             result = failure.reason
@@ -115,7 +116,7 @@ class Search:
         new = [candidate for candidate in candidates if candidate.label not in known]
         if to_compile := [candidate for candidate in new if candidate.precompile]:
             self._precompile(problem, to_compile)
-        for candidate in self.progress(new, f"Timing {problem.shape}"):
+        for candidate in self.progress(new, f"Timing {problem.label}"):
             if candidate.label not in known and self.has_time():
                 self._measure(problem, candidate, self.runs)
 

@@ -1,10 +1,11 @@
-"""Running a kernel on the task's inputs, checking what comes back, and saying why it is wrong."""
+"""Running a kernel on seeded inputs, checking what comes back, and saying why it is wrong."""
 
 import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -12,15 +13,16 @@ from mxfp4_mm.backends.graphs import GRAPHS, capture_graphs
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import byte_view
 from mxfp4_mm.harness.compare import ATOL, RTOL, Comparison, compare
-from mxfp4_mm.harness.inputs import make_inputs
-from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_product
+from mxfp4_mm.harness.inputs import make_inputs, make_operands
+from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_linear, exact_product
 from mxfp4_mm.harness.timing import Timing, time_call
-from mxfp4_mm.problem import Gemm
-from mxfp4_mm.shapes import TASK_SEEDS, Shape
+from mxfp4_mm.problem import TASK_OPERATION, Problem, Run, Settings
+from mxfp4_mm.shapes import TASK_SEEDS
 
-Data = Sequence[torch.Tensor]
+Data = Sequence[Any]  # the task's input, or the operands of a Run
 CustomKernel = Callable[[Data], torch.Tensor]
-_INPUT_NAMES = ("A", "B", "B_q", "B_shuffle", "B_scale_sh")
+_TASK_INPUTS = ("A", "B", "B_q", "B_shuffle", "B_scale_sh")
+_OPERANDS = ("x", "codes", "scales", "bias", "out", "ends")
 _SEED_STEP = 13  # as on the leaderboard
 
 
@@ -28,10 +30,11 @@ class WrongResultError(Exception):
     """A result that was wrong while it was being timed."""
 
 
-def require_memory(shape: Shape, device: torch.device) -> None:
-    """Refuse a shape whose trial cannot fit, before anything is allocated."""
-    m, n, k = shape
-    needed = 24 * m * k + 12 * n * k + 32 * m * n  # the float64 reference takes most of it
+def require_memory(problem: Problem) -> None:
+    """Refuse a problem whose trial cannot fit, before anything is allocated."""
+    (m, n, k), shape, device = problem.shape, problem.shape, problem.target.device
+    # The float64 reference takes most of it.
+    needed = 24 * m * k + (10 + 2 * problem.operation.groups) * n * k + 32 * m * n
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):
@@ -45,15 +48,18 @@ def require_memory(shape: Shape, device: torch.device) -> None:
         )
 
 
-def as_custom_kernel(run: Gemm) -> CustomKernel:
+def as_custom_kernel(run: Run, problem: Problem) -> CustomKernel:
+    if problem.operation != TASK_OPERATION:
+        return lambda data: run(*data)
     return lambda data: run(data[0], byte_view(data[3]), byte_view(data[4]))
 
 
 def _refill(data: Data, source: Data) -> Data:
     """New tensors at the addresses of `data`, as an allocator that reuses memory gives them."""
     for old, new in zip(data, source, strict=True):
-        byte_view(old.data).copy_(byte_view(new))
-    return tuple(tensor.data for tensor in data)
+        if old is not None:
+            byte_view(old.data).copy_(byte_view(new))
+    return tuple(None if tensor is None else tensor.data for tensor in data)
 
 
 def _likely_cause(output: object, data: Data, earlier: torch.Tensor | None) -> str | None:
@@ -77,26 +83,32 @@ def _likely_cause(output: object, data: Data, earlier: torch.Tensor | None) -> s
 
 
 class Trial:
-    """Two sets of inputs for one shape, with their float64 results."""
+    """Two sets of inputs for one problem, with their float64 results."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        GRAPHS.clear()  # those of the shape before
-        self.shape, self.device, self.seed = shape, device, TASK_SEEDS.get(shape, 0)
+    def __init__(self, problem: Problem) -> None:
+        GRAPHS.clear()  # those of the problem before
+        self.problem, self.device = problem, problem.target.device
+        self.is_task = problem.operation == TASK_OPERATION
         self.sets = [self._new_set(step) for step in (0, 1)]
 
     def _new_set(self, step: int) -> tuple[Data, torch.Tensor]:
-        data = make_inputs(*self.shape, self.seed + _SEED_STEP * step, self.device)
+        seed = TASK_SEEDS.get(self.problem.shape, 0) + _SEED_STEP * step
+        if not self.is_task:
+            operands = make_operands(self.problem, seed)
+            return operands, exact_linear(self.problem.operation.activations, *operands)
+        data = make_inputs(*self.problem.shape, seed, self.device)
         return data, exact_gemm(data[0], data[3], data[4])
 
     def _judge(self, output: object, given: Data, index: int) -> Comparison:
-        data, expected = self.sets[index]
-        for name, now, before in zip(_INPUT_NAMES, given, data, strict=True):
-            if not torch.equal(byte_view(now), byte_view(before)):
+        (data, expected), names = self.sets[index], _TASK_INPUTS if self.is_task else _OPERANDS
+        for name, now, before in zip(names, given, data, strict=True):
+            if now is not None and not torch.equal(byte_view(now), byte_view(before)):
                 return Comparison(False, None, [f"it modified its input {name}"])
         result = compare(output, expected)
         if result.passed or result.details[0].startswith("expected"):
             return result
-        cause = _likely_cause(output, data, self.sets[0][1] if index else None)
+        earlier = self.sets[0][1] if index else None
+        cause = _likely_cause(output, data, earlier) if self.is_task else None
         if cause is None and index:
             cause = "only the first call was right, so it may keep something stale from its inputs"
         return result._replace(details=[cause, result.details[0]]) if cause else result
@@ -104,7 +116,10 @@ class Trial:
     def check(self, kernel: CustomKernel) -> Comparison:
         """Call it on both sets, at the same addresses, so that anything kept between them shows."""
         # torch 2.9 cannot copy FP4 tensors.
-        data: Data = tuple(byte_view(part).clone().view(part.dtype) for part in self.sets[0][0])
+        data: Data = tuple(
+            part if part is None else byte_view(part).clone().view(part.dtype)
+            for part in self.sets[0][0]
+        )
         with capture_graphs():
             first = kernel(data)
             if not (result := self._judge(first, data, 0)).passed:
@@ -135,6 +150,9 @@ class Trial:
         return time_call(lambda: outputs.append(kernel(data)), self.device, runs, seconds, renew)
 
 
-@functools.lru_cache(maxsize=1)
-def trial_for(shape: Shape, device: torch.device) -> Trial:
-    return Trial(shape, device)
+last_trial = functools.lru_cache(maxsize=1)(Trial)
+_ANY_SETTINGS = Settings()
+
+
+def trial_for(problem: Problem) -> Trial:
+    return last_trial(problem._replace(settings=_ANY_SETTINGS))

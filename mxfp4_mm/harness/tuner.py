@@ -1,63 +1,55 @@
-"""What the tuner searches: the configurations of `fused`, aiter's tiles, and the strategies."""
+"""What the tuner searches: the configurations of `fused`, aiter's tiles, and the strategies.
+
+Its problems have settings without tables, so their `fused_choice` is the built-in one.
+"""
 
 import hashlib
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend
-from mxfp4_mm.backends.kernels import default_config, fused_backend, kernel_of, kernels_for
+from mxfp4_mm.backends.families import family_for
 from mxfp4_mm.harness.entrants import can_run_in_a_worker
 from mxfp4_mm.harness.jobs import Row, judge, strategy_job
 from mxfp4_mm.harness.search import Candidate, Outcome, Search
 from mxfp4_mm.harness.trials import as_custom_kernel
 from mxfp4_mm.layouts import round_up
 from mxfp4_mm.problem import Problem
-from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.plugins import PLUGINS
 from mxfp4_mm.runtime.tile_csv import update_tile_csv
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
-from mxfp4_mm.runtime.variables import forget_settings, settings_without_files
-from mxfp4_mm.shapes import Shape
+from mxfp4_mm.runtime.variables import forget_settings
 from mxfp4_mm.strategies.auto import untuned_choice
-from mxfp4_mm.strategies.fused import plan_fused
+from mxfp4_mm.strategies.fused import fused_choice, fused_refusal
 from mxfp4_mm.strategies.registry import STRATEGIES
-from mxfp4_mm.target import target_of
 from mxfp4_mm.tiles import ASM_TILES, Tile, TileRow, asm_kernel_name
 
 
-def untuned_problem(shape: Shape) -> Problem:
-    return Problem(shape, target_of(default_device()), settings_without_files())
+def _precompile_job(config: Any, problem: Problem) -> None:
+    if precompile := fused_choice(problem)[0].precompile:
+        precompile([(problem, config)])
 
 
-def _precompile_job(config: Any, shape: Shape) -> None:
-    if precompile := kernel_of(config).precompile:
-        precompile(untuned_problem(shape), config)
+def _config_job(config: Any, problem: Problem, runs: int, seconds: float) -> Row:
+    _, run = fused_choice(problem)[0].build(problem, config)
+    return judge(as_custom_kernel(run, problem), problem, runs, seconds)
 
 
-def _config_job(config: Any, shape: Shape, runs: int, seconds: float) -> Row:
-    run = plan_fused(untuned_problem(shape), config).run
-    return judge(as_custom_kernel(run), shape, runs, seconds)
-
-
-def _tile_job(tile: Tile, shape: Shape, runs: int, seconds: float) -> Row:
-    problem = untuned_problem(shape)
+def _tile_job(tile: Tile, problem: Problem, runs: int, seconds: float) -> Row:
     _, run = BACKENDS[two_stage_backend(problem)].plan(problem, tile)
-    return judge(as_custom_kernel(run), shape, runs, seconds)
+    return judge(as_custom_kernel(run, problem), problem, runs, seconds)
 
 
-def race_job(name: str, shape: Shape, runs: int, seconds: float) -> Row:
+def race_job(name: str, problem: Problem, runs: int, seconds: float) -> Row:
     forget_settings()  # the table may have changed since this worker last read it
-    return strategy_job(name, shape, runs, seconds)
+    return strategy_job(name, problem, runs, seconds)
 
 
 def config_candidates(problem: Problem) -> list[Candidate]:
-    """The candidates of the backend's kernels, taken from each in turn."""
-    lists = [kernel.candidates(problem) for kernel in kernels_for(problem) if kernel.candidates]
-    built_in = default_config(problem)
-    lists.sort(key=lambda configs: built_in not in configs)
-    configs = [config for rank in zip_longest(*lists) for config in rank if config] or [built_in]
+    """There are none where `fused` cannot run, or has nothing to choose."""
+    family = None if fused_refusal(problem) else family_for(problem)
+    configs = family.candidates(problem) if family and family.candidates else ()
     return [Candidate(repr(config), config, _config_job, _precompile_job) for config in configs]
 
 
@@ -83,17 +75,18 @@ def strategy_candidates(problem: Problem) -> list[Candidate]:
     return [
         Candidate(strategy_label(name), name, race_job, in_process=not can_run_in_a_worker(name))
         for name, strategy in STRATEGIES.items()
-        if name != "auto" and (name in PLUGINS or not strategy.refusal(problem))
+        if name != "auto" and strategy.takes(problem.operation)
+        if name in PLUGINS or not strategy.refusal(problem)
     ]
 
 
 def tune_kernel(search: Search, problem: Problem, table: Path, limit: int) -> Outcome:
     """A search that ran out of time is saved only if it timed the built-in choice."""
-    built_in = default_config(problem)
+    family, built_in = fused_choice(problem)
     outcome = search.best(problem, config_candidates(problem)[:limit], built_in)
     if outcome.best and (outcome.complete or built_in in outcome.times):
         tuned = Tuned(outcome.best, outcome.times[outcome.best])
-        TuningTable(table).save_config(problem.tuning_key(fused_backend(problem)), tuned)
+        TuningTable(table).save_config(problem.tuning_key(family.backend), tuned)
         search.journal.of(problem).pop(strategy_label("fused"), None)  # its time is out of date
     return outcome
 

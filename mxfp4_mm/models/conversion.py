@@ -18,7 +18,7 @@ from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layer import MXFP4Linear, has_hooks, linear_fault
 from mxfp4_mm.models.readers import weight_reader
 from mxfp4_mm.models.stacks import float_stacks, has_stacked_experts, quantized_experts, stack_fault
-from mxfp4_mm.runtime.linear import require_activations
+from mxfp4_mm.problem import require_activations
 from mxfp4_mm.shapes import MAX_ELEMENTS
 from mxfp4_mm.weight import MXFP4Weight
 

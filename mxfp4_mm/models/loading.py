@@ -20,7 +20,7 @@ from mxfp4_mm.models.conversion import (
     stacked_experts,
 )
 from mxfp4_mm.models.schemes import exact_float_layers, read_scheme
-from mxfp4_mm.runtime.linear import require_activations
+from mxfp4_mm.problem import require_activations
 from mxfp4_mm.weight import check_weight
 
 _HUB_OPTIONS = (

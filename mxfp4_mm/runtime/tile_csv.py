@@ -11,9 +11,9 @@ from typing import Any
 
 from mxfp4_mm.backends.aiter.faults import tile_fault
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_text, write_atomically
 from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.support.files import read_text, write_atomically
 from mxfp4_mm.tiles import (
     ASM_KERNELS,
     TileRow,

@@ -1,27 +1,31 @@
-"""The tuning table: for each GPU and shape, the fastest configuration and the fastest strategy.
+"""The tuning table: for each GPU and problem, the fastest configuration and the fastest strategy.
 
-The first release refuses a table for one entry that it does not know, and drops unknown keys when
-it writes. So whatever is newer stands under the key "extras", with a copy in a file of its own.
+All of a user's environments share one file, so every release must read what later ones write. 0.1.0
+refuses a table for one entry that it does not know, and drops unknown keys when it writes. So
+whatever is newer stands under the key "extras", with a copy in a file of its own. 0.2.0 is as
+strict with "entries" there, so other calls than the task's stand under "operations".
 """
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxfp4_mm.backends.kernels import KERNELS, kernel_of
+from mxfp4_mm.backends.families import FAMILIES
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_json, write_json
 from mxfp4_mm.problem import TASK_OPERATION, Operation, TuningKey
 from mxfp4_mm.shapes import Shape, require_shape
+from mxfp4_mm.support.files import read_json, write_json
 from mxfp4_mm.target import MI355X, Target
 
 FORMAT = "mxfp4-mm tuning table"
 VERSION = 1
 
-_FIRST_RELEASE_KERNELS = ("triton", "hopper-direct", "hopper-pipelined")
+_KERNELS = {name: (family, kind) for family in FAMILIES for name, kind in family.configs.items()}
+_KERNELS_OF_0_1 = ("triton", "hopper-direct", "hopper-pipelined")
+_EXTRAS = {"extra entry": "entries", "winner": "winners", "operation": "operations"}
 _PRODUCTS = {"mi35[05]x": "gfx950", "mi3(00[ax]|25x)": "gfx942", "h[12]00|sm_?90a?": "sm_90"}
 _FIELDS: dict[str, tuple[type, ...]] = {
     "arch": (str,),
@@ -33,6 +37,20 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 class Tuned(NamedTuple):
     config: Any  # a kernel's configuration, or the name of a strategy
     microseconds: float
+
+
+class Choices(dict[TuningKey, Any]):
+    """Those for the task's call hold at their own M, and the others at the values around it too."""
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if key in self or key.operation == TASK_OPERATION:
+            return super().get(key, default)
+        m, at = key.shape.m, lambda m: key._replace(shape=key.shape._replace(m=m))
+        sizes = [other.shape.m for other in self if other == at(other.shape.m)]
+        if not sizes or not min(sizes) / 2 <= m <= max(sizes) * 2:
+            return default
+        # A kernel for more rows takes no longer on fewer. One for fewer may read the weight twice.
+        return self[at(min(sizes, key=lambda size: size / m if size > m else 4 * m / size))]
 
 
 class _NotForUsError(Exception):
@@ -53,22 +71,33 @@ def _parse_key(entry: Any, backend: str, serves: Callable[[Target], bool]) -> Tu
         raise _NotForUsError(f"no device that runs it has the arch {entry['arch']!r}")
     if (target.compute_units > 0) == (arch == "cpu"):
         raise _NotForUsError(f"no {arch} has {target.compute_units} compute units")
-    shape = require_shape(Shape(entry["m"], entry["n"], entry["k"]))
-    operation = Operation(**entry.get("operation", {}))
+    if not isinstance(entry.get("operation", {}), dict):
+        raise InputError(f"operation: expected an object, got {entry['operation']!r}")
+    operation = _record(Operation, Operation._fields, entry.get("operation", {}))
+    if [*map(type, operation)] != [*map(type, TASK_OPERATION)]:
+        raise InputError(f"operation: a field of {entry['operation']} has the wrong type")
+    shape = require_shape(Shape(entry["m"], entry["n"], entry["k"]), operation.layout)
     return TuningKey(arch, target.compute_units, backend, shape, operation)
 
 
+def _record(kind: type, names: Sequence[str], values: Any) -> Any:
+    """One that is whole but has a field more comes from a later release."""
+    try:
+        record = kind(**{name: value for name, value in values.items() if name in names})
+    except TypeError as error:  # a field too few
+        raise InputError(f"config: {error}; it has {', '.join(values)}") from error
+    if unknown := [name for name in values if name not in names]:
+        raise _NotForUsError(f"this release knows no field {unknown[0]!r}")
+    return record
+
+
 def _parse_entry(entry: Any) -> tuple[TuningKey, Tuned]:
-    kernel = next((kernel for kernel in KERNELS if kernel.name == entry.get("kernel")), None)
-    if kernel is None and isinstance(entry.get("kernel"), str):
+    if isinstance(entry.get("kernel"), str) and entry["kernel"] not in _KERNELS:
         raise _NotForUsError(f"this release has no kernel {entry['kernel']!r}")
     _require_fields(entry, kernel=str, config=dict)
-    assert kernel is not None
-    try:
-        tuned = Tuned(kernel.config_type(**entry["config"]), entry["microseconds"])
-        return _parse_key(entry, kernel.backend, kernel.serves), tuned
-    except TypeError as error:  # a field too many or too few
-        raise InputError(f"config: {error}") from error
+    family, kind = _KERNELS[entry["kernel"]]
+    config = _record(kind, [field.name for field in fields(kind)], entry["config"])
+    return _parse_key(entry, family.backend, family.serves), Tuned(config, entry["microseconds"])
 
 
 def _parse_winner(entry: Any) -> tuple[TuningKey, Tuned]:
@@ -96,15 +125,15 @@ class TuningTable:
             table["extras"] = read_json(self._copy, "tuning table") if self._copy.exists() else {}
         if not isinstance(extras := table["extras"], dict):
             raise self._damaged('expected an object of "extras"')
-        self._first, self._later = table.get("entries"), extras.setdefault("entries", [])
-        self._winners = extras.setdefault("winners", [])
+        self._lists: dict[str, Any] = {"entry": table.get("entries")} | {
+            label: extras.setdefault(key, []) for label, key in _EXTRAS.items()
+        }
         self.skipped: list[str] = []
-        self.configs = dict(
-            pair
-            for label, entries in (("entry", self._first), ("extra entry", self._later))
-            for _, pair in self._parse(entries, _parse_entry, label)
-        )
-        self.winners = dict(pair for _, pair in self._parse(self._winners, _parse_winner, "winner"))
+        self.configs: dict[TuningKey, Tuned] = {}
+        self.winners: dict[TuningKey, Tuned] = {}
+        for label in self._lists:
+            for _, key, tuned in self._parse(label):
+                (self.winners if isinstance(tuned.config, str) else self.configs)[key] = tuned
         if self.skipped:
             more = f", and {len(self.skipped) - 1} more" * (len(self.skipped) > 1)
             warnings.warn(f"tuning table {path}: skipped {self.skipped[0]}{more}", stacklevel=1)
@@ -114,41 +143,40 @@ class TuningTable:
             f"tuning table {self.path}: {cause}. Mend it, or remove it and tune again"
         )
 
-    def _parse(self, entries: Any, parse: Callable, label: str) -> Iterator[tuple[Any, Any]]:
-        if not isinstance(entries, list):
-            raise self._damaged(
-                f'expected a list of "{"winners" if label == "winner" else "entries"}"'
-            )
+    def _parse(self, label: str) -> Iterator[tuple[Any, TuningKey, Tuned]]:
+        if not isinstance(entries := self._lists[label], list):
+            raise self._damaged(f'expected a list of "{_EXTRAS.get(label, "entries")}"')
         for number, entry in enumerate(entries, start=1):
             try:
                 if not isinstance(entry, dict):
                     raise InputError(f"expected an object, got {entry!r}")
-                yield entry, parse(entry)
-            except _NotForUsError as reason:
+                is_winner = label == "winner" or (label == "operation" and "strategy" in entry)
+                yield entry, *(_parse_winner if is_winner else _parse_entry)(entry)
+            except (_NotForUsError, InputError) as reason:
+                # A later release may write under "extras" what this one would take for damage.
+                if isinstance(reason, InputError) and label == "entry":
+                    raise self._damaged(f"{label} {number}: {reason}") from reason
                 self.skipped.append(f"{label} {number}, since {reason}")
-            except (InputError, TypeError) as error:
-                raise self._damaged(f"{label} {number}: {error}") from error
 
-    def _replace(self, lists: list[Any], parse: Callable, key: TuningKey, **fields: Any) -> None:
-        """Put a new entry in the first of `lists`, and take any other for `key` out of all."""
-        for entries in lists:
-            old = [entry for entry, pair in self._parse(entries, parse, "entry") if pair[0] == key]
+    def _put(self, label: str, key: TuningKey, tuned: Tuned, **more: Any) -> None:
+        """Add an entry, in the place of any other of its kind for `key`."""
+        kind = key, isinstance(tuned.config, str)
+        for each, entries in self._lists.items():
+            old = [e for e, at, has in self._parse(each) if (at, isinstance(has[0], str)) == kind]
             entries[:] = [entry for entry in entries if entry not in old]
-        place = {"arch": key.arch, "compute_units": key.compute_units, **key.shape._asdict()}
+        entry = {"arch": key.arch, "compute_units": key.compute_units, **key.shape._asdict()}
         if key.operation != TASK_OPERATION:
-            place["operation"] = key.operation._asdict()
-        lists[0].append(place | fields | {"microseconds": round(fields["microseconds"], 3)})
+            label, entry["operation"] = "operation", key.operation._asdict()
+        self._lists[label].append(entry | more | {"microseconds": round(tuned.microseconds, 3)})
         self.save()
 
     def save_config(self, key: TuningKey, tuned: Tuned) -> None:
-        name, config = kernel_of(tuned.config).name, asdict(tuned.config)
-        is_old = name in _FIRST_RELEASE_KERNELS and key.operation == TASK_OPERATION
-        lists = [self._first, self._later] if is_old else [self._later, self._first]
-        self._replace(lists, _parse_entry, key, kernel=name, config=config, microseconds=tuned[1])
+        name = next(name for name, (_, kind) in _KERNELS.items() if kind is type(tuned.config))
+        label = "entry" if name in _KERNELS_OF_0_1 else "extra entry"
+        self._put(label, key, tuned, kernel=name, config=asdict(tuned.config))
 
     def save_winner(self, key: TuningKey, tuned: Tuned) -> None:
-        fields = {"backend": key.backend, "strategy": tuned.config, "microseconds": tuned[1]}
-        self._replace([self._winners], _parse_winner, key, **fields)
+        self._put("winner", key, tuned, backend=key.backend, strategy=tuned.config)
 
     def save(self) -> None:
         if any(self._stored["extras"].values()) or self._copy.exists():

@@ -10,14 +10,14 @@ from pathlib import Path
 import platformdirs
 
 from mxfp4_mm.backends.choice import BACKENDS
-from mxfp4_mm.backends.kernels import KERNELS
+from mxfp4_mm.backends.families import FAMILIES
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.internals import variables_reader
 from mxfp4_mm.problem import Settings
 from mxfp4_mm.runtime.plugins import load_plugins, plugin_entries
 from mxfp4_mm.runtime.tile_csv import CsvRows
-from mxfp4_mm.runtime.tuning_table import TuningTable
+from mxfp4_mm.runtime.tuning_table import Choices, TuningTable
 from mxfp4_mm.strategies.registry import strategy_named
+from mxfp4_mm.support.internals import variables_reader
 from mxfp4_mm.tiles import ASM_TILES
 
 VARIABLES = (
@@ -89,7 +89,7 @@ def settings_without_files() -> Settings:
         raise InputError(f"MXFP4_ASM_MAX_M: expected a whole number, got {max_m!r}")
     tiles = {f"{m}x{n}": (m, n) for m, n in ASM_TILES}
     tile = _choice("MXFP4_ASM_TILE", [*tiles])
-    backends = dict.fromkeys([*BACKENDS, *(kernel.backend for kernel in KERNELS)])
+    backends = dict.fromkeys([*BACKENDS, *(family.backend for family in FAMILIES)])
     cache = _variable("MXFP4_CACHE_DIR")
     return Settings(
         strategy=strategy_named(strategy, "MXFP4_STRATEGY").name.lower(),
@@ -110,6 +110,6 @@ def _settings_for(values: object) -> Settings:
     return replace(
         settings_without_files(),
         tile_rows=CsvRows(_path(csv)) if csv else (),
-        tuned={key: entry.config for key, entry in table.configs.items()},
-        winners={key: entry.config for key, entry in table.winners.items()},
+        tuned=Choices((key, entry.config) for key, entry in table.configs.items()),
+        winners=Choices((key, entry.config) for key, entry in table.winners.items()),
     )

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mxfp4_mm import InputError, register_strategy
-from mxfp4_mm.backends.hopper.config import DirectConfig
+from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.bundling.bundle import make_bundle
 from mxfp4_mm.bundling.server_rules import HEADER, broken_rules
@@ -187,7 +187,12 @@ def bundle_source(strategy, **settings):
         ("asm", "aiter", "quantize_for_aiter_kernel", "mxfp4_gemm_kernel torch_gemm DEFAULT"),
         ("csv", None, "SHIPPED_ROWS plan_from_table", "GRAPHS read_tile_csv"),
         ("graph", None, "GRAPHS plan_default", "CSV FUSED ctypes"),
-        ("auto", None, "FUSED DEFAULT", "ASM CSV GRAPHS HOPPER_KERNELS"),
+        (
+            "auto",
+            None,
+            "FUSED DEFAULT",
+            "ASM CSV GRAPHS CONFIGS LinearConfig require_right Binding",
+        ),
     ],
 )
 def test_a_bundle_holds_what_its_settings_reach(strategy, backend, present, absent):
@@ -210,5 +215,5 @@ def test_a_bundle_launches_the_code_that_was_emulated(monkeypatch, tmp_path, str
     problem = names["Problem"](names["Shape"](16, 2112, 7168), names["MI355X"], names["SETTINGS"])
     run = names["plan_strategy"](strategy, problem).run
     inputs = emulated.meta_operands(*problem.shape)
-    digest = emulated.digest_of_launches(monkeypatch, "gfx950", lambda: run(*inputs))
+    digest = emulated.digest_of_launches("gfx950", lambda: run(*inputs))
     emulated.assert_emulated("gfx950 fused 16x2112x7168", digest)

@@ -105,7 +105,7 @@ def test_the_example_keeps_its_kernel_and_compiles_for_gfx950(tmp_path, monkeypa
         names["plan_strategy"]("narrow", problem).run,
         emulated.meta_operands(13, 176, 768),
     )
-    digest = emulated.digest_of_launches(monkeypatch, "gfx950", lambda: run(*inputs))
+    digest = emulated.digest_of_launches("gfx950", lambda: run(*inputs))
     emulated.assert_emulated("gfx950 example", digest)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import mxfp4_mm
 from mxfp4_mm import UnsupportedError, format, register_strategy
-from mxfp4_mm.backends.torch_backend import torch_gemm
+from mxfp4_mm.backends.torch.backend import torch_gemm
 from mxfp4_mm.harness.timing import Timing
 from mxfp4_mm.problem import Plan, Problem, Settings
 from mxfp4_mm.shapes import Shape
@@ -73,7 +73,7 @@ def test_one_strategy_that_raises_costs_only_its_own_rows(cli):
 
 @pytest.mark.parametrize("command", ["check", "bench", "inspect"])
 def test_too_little_memory_is_not_a_failed_check(cli, monkeypatch, command):
-    for name in ("harness.trials.make_inputs", "backends.triton.inspection.inspect_shape"):
+    for name in ("harness.trials.make_inputs", "backends.triton.inspection.inspect_problem"):
         monkeypatch.setattr(f"mxfp4_mm.{name}", lambda *_: torch.empty(2**50, dtype=torch.uint8))
     code, _, err = cli(command, "--shape", "5x32x256")
     assert code == 2 and "too little memory" in err

@@ -45,11 +45,11 @@ def test_one_command_writes_everything_and_survives_a_crash(cli, plugin, tmp_pat
 def test_it_resumes_where_it_was_interrupted(cli, quick, tmp_path, monkeypatch):
     done, real = [], Entrant.row
 
-    def row(self, shape, device, runs, *more):
+    def row(self, problem, runs, *more):
         if len(done) == 3 and not (tmp_path / "go on").exists():
             raise KeyboardInterrupt
-        done.append((self.name, shape, runs))
-        return real(self, shape, device, runs, *more)
+        done.append((self.name, problem.shape, runs))
+        return real(self, problem, runs, *more)
 
     monkeypatch.setattr(Entrant, "row", row)
     assert cli("report", "-o", tmp_path, *SMALL)[0] == 130
@@ -63,7 +63,7 @@ def test_it_resumes_where_it_was_interrupted(cli, quick, tmp_path, monkeypatch):
 def test_with_no_time_it_does_not_tune_and_a_failed_step_is_listed(
     cli, quick, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Report, "_tune_shape", lambda *_: pytest.fail("it tuned"))
+    monkeypatch.setattr(Report, "_tune_problem", lambda *_: pytest.fail("it tuned"))
     (tmp_path / "submission.py").write_text("# my own")
     code, out, _ = cli("report", "-o", tmp_path, "--minutes", 0, *SMALL)
     assert code == 1 and "geomean" in out and "Time ran out" in out and "is not a bundle" in out

@@ -9,23 +9,28 @@ import pytest
 import torch
 
 from mxfp4_mm import InputError, gemm
-from mxfp4_mm.backends.hopper.config import DirectConfig
+from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.bundling.bundle import make_bundle
 from mxfp4_mm.harness.search import Candidate, Journal, Search
-from mxfp4_mm.harness.tuner import untuned_problem
 from mxfp4_mm.harness.worker import Worker
+from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.dispatch import plan_for
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.runtime.variables import current_settings, tuning_table_path
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.target import target_of
 from tests.helpers import operands, plugin_source
 
 SHAPE = Shape(4, 32, 256)
 TUNE = "tune", "--shape", SHAPE, "--limit", 3, "--runs", 2, "--json"
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="counts the strategies of a CPU")
 SEEN = []
+
+
+def problem(m=SHAPE.m):
+    return Problem(SHAPE._replace(m=m), target_of(default_device()), current_settings())
 
 
 def timed(value, shape, runs, seconds):
@@ -47,7 +52,7 @@ def test_the_search_takes_the_fastest_right_candidate_and_resumes(in_process, tm
     def search(*values):
         SEEN.clear()
         candidates = [Candidate(str(value), value, timed) for value in values]
-        return Search(Journal(tmp_path / "j"), 5, 60).best(untuned_problem(SHAPE), candidates, 8.0)
+        return Search(Journal(tmp_path / "j"), 5, 60).best(problem(), candidates, 8.0)
 
     with pytest.raises(KeyboardInterrupt):
         search(9.0, "wrong", 3.0, "stop")
@@ -63,7 +68,7 @@ def test_candidates_compile_in_parallel_and_a_failure_is_recorded(tmp_path):
     (folder := tmp_path / "pids").mkdir()
     candidates = [Candidate(label, str(folder), timed, compiled) for label in "ab"]
     with closing(Search(Journal(tmp_path / "j"), 2, 60)) as search:
-        outcome = search.best(untuned_problem(SHAPE), candidates, None)
+        outcome = search.best(problem(), candidates, None)
     assert [line[:53] for line in outcome.rejected] == [
         f"{label}: it does not compile: ValueError: the compiler obje" for label in "ab"
     ]
@@ -95,14 +100,14 @@ def test_auto_and_its_bundle_take_the_winner(cli, plugin, in_process, tmp_path, 
     assert json.loads(cli(*TUNE)[1])[0]["winner"] == "mine"
     (tmp_path / "b.py").write_text(make_bundle(current_settings()).text)
     bundle = runpy.run_path(str(tmp_path / "b.py"))
-    for plan, settings in (
-        (plan_for, current_settings()),
-        (bundle["plan_for"], bundle["SETTINGS"]),
-    ):
-        picks = [plan("auto", (m, 32, 256), default_device(), settings).strategy for m in (4, 5)]
-        assert picks == ["mine", "default"]
+    bundled = [
+        bundle["plan_for"]("auto", (m, 32, 256), default_device(), bundle["SETTINGS"])
+        for m in (4, 5)
+    ]
+    for plans in ([plan_for(problem(m), "auto") for m in (4, 5)], bundled):
+        assert [plan.strategy for plan in plans] == ["mine", "default"]
     named = replace(current_settings(), backend="torch")  # the race was run under no named backend
-    assert plan_for("auto", SHAPE, default_device(), named).strategy == "default"
+    assert plan_for(problem()._replace(settings=named), "auto").strategy == "default"
 
     monkeypatch.delenv("MXFP4_PLUGINS")
     with pytest.warns(UserWarning, match="auto cannot take mine, .* it is not loaded"):
@@ -134,5 +139,5 @@ def test_fused_runs_what_the_tuner_saved(cli, monkeypatch, backend):
     (key,) = table.configs
     odd = FusedConfig(32, 32, 256) if backend == "triton" else DirectConfig(24, 48, 4)
     table.save_config(key, Tuned(odd, 1.0))
-    plan = plan_for("fused", SHAPE, default_device(), current_settings())
+    plan = plan_for(problem(), "fused")
     assert plan.kernel == ("32x32x256" if backend == "triton" else "direct 24x48")

@@ -9,7 +9,9 @@ import torch
 from mxfp4_mm.bundling.server_rules import HEADER
 from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_product
 from mxfp4_mm.harness.trials import Trial
+from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import Shape
+from mxfp4_mm.target import target_of
 
 SHAPES = "--shape", "4x64x256", "--shape", "5x64x256"
 TOP = "\n".join(HEADER) + "\nimport os, sys, time, utils\nfrom task import input_t\n"
@@ -60,7 +62,9 @@ def one_buffer(kept):
     ],
 )
 def test_a_common_mistake_is_named(kernel, cause):
-    result = Trial(Shape(4, 64, 512), torch.device("cpu")).check(kernel)
+    result = Trial(Problem(Shape(4, 64, 512), target_of(torch.device("cpu")), Settings())).check(
+        kernel
+    )
     assert not result.passed and re.search(cause, result.details[0])
 
 
@@ -122,4 +126,8 @@ def test_a_trial_copies_no_fp4_tensor(monkeypatch):
         return clone(tensor, **options)
 
     monkeypatch.setattr(torch.Tensor, "clone", as_in_torch_2_9)
-    assert Trial(Shape(4, 32, 256), torch.device("cpu")).check(right).passed
+    assert (
+        Trial(Problem(Shape(4, 32, 256), target_of(torch.device("cpu")), Settings()))
+        .check(right)
+        .passed
+    )

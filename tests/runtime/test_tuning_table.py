@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mxfp4_mm import InputError, gemm
-from mxfp4_mm.backends.hopper.config import DirectConfig, PipelinedConfig
+from mxfp4_mm.backends.cuda.direct import DirectConfig
+from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.problem import Problem, TuningKey
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
@@ -117,3 +118,25 @@ def test_winners_outlive_a_write_by_the_first_release(tmp_path):
     assert TuningTable(path).winners == TuningTable(copied).winners == {key: ("asm", 2.0)}
     path.unlink()
     assert TuningTable(path).winners == {}
+
+
+LATER = {
+    "a field": {"config": {"tile_m": 8, "tile_n": 16, "warps": 8, "later": 1}},
+    "a value": {"config": {"tile_m": 8, "tile_n": 4096, "warps": 8}},
+    "a shape": {"n": 100},
+    "an operation": {"operation": {"activations": "bf16", "epilogue": "swiglu"}},
+    "a type": {"operation": {"groups": [1, 2]}},
+}
+
+
+@pytest.mark.parametrize("place", ["entries", "operations"])
+@pytest.mark.parametrize("what", LATER)
+def test_what_a_later_release_may_write_is_skipped_and_kept(tmp_path, place, what):
+    table = json.loads(VERSION_1)
+    table["extras"] = {place: [entry := table["entries"][1] | {"m": 5} | LATER[what]]}
+    (path := tmp_path / "t.json").write_text(json.dumps(table))
+    with pytest.warns(UserWarning, match="skipped (extra entry|operation) 1, since"):
+        opened = TuningTable(path)
+    assert len(opened.configs) == 3
+    opened.save_winner(TuningKey("gfx950", 256, "any", SHAPE), Tuned("asm", 2.0))
+    assert json.loads(path.read_text())["extras"][place] == [entry]

@@ -57,14 +57,17 @@ class AiterBackend(Backend):
             raise UnsupportedError(f"the aiter backend cannot run {problem.shape}: {fault}")
         from aiter.ops.triton.quant import _mxfp4_quant_op
 
-        from mxfp4_mm.backends.aiter.quantize import quantize_for_aiter
+        from mxfp4_mm.backends.aiter.quantize import checked_quantizer
 
         correction = aiter_correction(problem)  # this also loads the table, which names the version
         tile = tile or correction
-        multiply = aiter_multiply(problem, tile)
+        quantize, multiply = (
+            checked_quantizer(problem, _mxfp4_quant_op),
+            aiter_multiply(problem, tile),
+        )
 
         def run(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
-            return multiply(*quantize_for_aiter(a, _mxfp4_quant_op), b_shuffle, b_scale_sh)
+            return multiply(*quantize(a), b_shuffle, b_scale_sh)
 
         return "{}x{}".format(*tile) if tile else "own choice", run
 

@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.triton.format import tl_scale_offset
-from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
+from mxfp4_mm.backends.triton.launch import checked, launch
+from mxfp4_mm.format import quantize
+from mxfp4_mm.layouts import ceil_div, shuffle_scales, shuffled_scale_shape
+from mxfp4_mm.problem import Problem
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -37,6 +40,21 @@ def quantize_for_aiter(a: torch.Tensor, rounding: Any) -> tuple[torch.Tensor, to
     m, k = a.shape
     packed = a.new_empty((m, k // 2), dtype=torch.uint8)
     scales = a.new_empty(shuffled_scale_shape(m, k), dtype=torch.uint8)
-    grid = (ceil_div(m, 32) * (k // 64),)
-    quantize_for_aiter_kernel[grid](a, packed, scales, m, k, rounding, num_warps=2)
+    programs = ceil_div(m, 32) * (k // 64)
+    launch(quantize_for_aiter_kernel, programs, a, packed, scales, m, k, rounding, num_warps=2)
     return packed, scales
+
+
+def checked_quantizer(problem: Problem, rounding: Any) -> Any:
+    def trial(run: Any) -> bool:
+        a = torch.randn(35, problem.shape.k, generator=torch.Generator().manual_seed(0)).bfloat16()
+        result, (packed, scales) = run(a.to(problem.target.device)), quantize(a)
+        return torch.equal(result[0].cpu(), packed) and torch.equal(
+            result[1].cpu(), shuffle_scales(scales)
+        )
+
+    return checked(quantizer(problem, rounding), problem.target, trial)
+
+
+def quantizer(problem: Problem, rounding: Any) -> Any:
+    return lambda a: quantize_for_aiter(a, rounding)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mxfp4_mm.backends.base import Backend
 from mxfp4_mm.backends.triton.config import FusedConfig
-from mxfp4_mm.backends.triton.kernels import build_triton, triton_default, triton_refusal
+from mxfp4_mm.backends.triton.family import build_triton, task_default, triton_refusal
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Gemm, Problem
 from mxfp4_mm.target import Capabilities
@@ -29,6 +29,6 @@ class TritonBackend(Backend):
 
     def plan(self, problem: Problem, tile: Tile | None = None) -> tuple[str, Gemm]:
         gpu = problem.target.capabilities
-        config = tiled_config(tile, gpu) if tile else triton_default(problem)
+        config = tiled_config(tile, gpu) if tile else task_default(problem)
         _, run = build_triton(problem, replace(config, quantize_once=True))
         return f"{config.block_m}x{config.block_n}" if tile else "own choice", run

@@ -1,17 +1,21 @@
-"""The configurations of the Triton kernel that the tuner tries."""
+"""The configurations of the Triton kernels that the tuner tries."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import log2
 from typing import Any
 
 from mxfp4_mm.backends.triton.config import (
     FusedConfig,
+    LinearConfig,
     default_fused_config,
+    default_linear_config,
     fused_k_schedule,
     fused_thread_bytes,
     fused_workgroups,
 )
 from mxfp4_mm.layouts import ceil_div
+from mxfp4_mm.problem import Problem
 from mxfp4_mm.shapes import MAX_ELEMENTS, Shape
 from mxfp4_mm.target import MI355X, Capabilities
 
@@ -101,3 +105,21 @@ def fused_candidates(shape: Shape, gpu: Capabilities) -> list[FusedConfig]:
         if split * shape.m * shape.n <= MAX_ELEMENTS:
             distinct.setdefault(tuple(effective.values()), config)
     return list(distinct.values())
+
+
+def linear_candidates(problem: Problem) -> list[LinearConfig]:
+    """The default, then tiles that are ever further from it."""
+    base = default_linear_config(problem)
+    configs = [
+        LinearConfig(rows, columns, depth, warps, base.num_stages)
+        for rows in (base.block_m, 2 * base.block_m, max(base.block_m // 2, 16))
+        for columns in (32, 64, 128, 256)
+        for depth in (base.block_k, 2 * base.block_k)
+        for warps in (2, 4, 8)
+        if columns >= 16 * warps and rows * columns <= 4096 * warps
+    ]
+
+    def distance(config: LinearConfig) -> float:
+        return sum(abs(log2(value / vars(base)[name])) for name, value in vars(config).items())
+
+    return sorted(dict.fromkeys(configs), key=distance)

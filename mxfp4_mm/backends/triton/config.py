@@ -1,4 +1,4 @@
-"""Configurations of the Triton kernel: a table for the task's shapes and a rule for the rest."""
+"""Configurations of the Triton kernels: a table for the task's shapes and a rule for the rest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div
+from mxfp4_mm.problem import Problem, Run
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import MI355X, Capabilities
 
@@ -52,6 +53,11 @@ class FusedConfig:
                 "block_m, block_n, block_k, fold_k and unroll_k: expected at most 4096 bytes "
                 f"for each thread of num_warps = {self.num_warps}, got {size}"
             )
+
+    def bind(self, problem: Problem) -> Run:
+        from mxfp4_mm.backends.triton.fused import bind_fused
+
+        return bind_fused(problem, self)
 
 
 def fused_thread_bytes(fields: dict[str, Any]) -> int:
@@ -125,3 +131,31 @@ def fused_k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
     trips = ceil_div(share, config.unroll_k)
     unroll = ceil_div(share, trips)
     return ceil_div(steps, trips * unroll), trips, unroll
+
+
+@dataclass(frozen=True)
+class LinearConfig:
+    """How a weight in the standard layout is multiplied. The fields are as in `FusedConfig`."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+    def __post_init__(self) -> None:
+        own = {"block_m": (16, 32, 64, 128), "block_k": (128, 256, 512)}
+        require_choices(self, **{name: own.get(name, _FUSED_CHOICES[name]) for name in vars(self)})
+
+    def bind(self, problem: Problem) -> Run:
+        from mxfp4_mm.backends.triton.linear import bind_linear
+
+        return bind_linear(problem, self)
+
+
+def default_linear_config(problem: Problem) -> LinearConfig:
+    """The tile follows the rows that a weight has on average."""
+    rows, gpu = problem.shape.m / problem.operation.groups, problem.target.capabilities
+    block_m = 16 if rows <= 16 else 32 if rows <= 32 else 64
+    depth, stages = 256 if gpu.scaled_matrix else 128, 2 if gpu.vendor == "amd" else 3
+    return LinearConfig(block_m, 2 * block_m, depth, 2 if block_m == 16 else 4, stages)

@@ -1,18 +1,22 @@
-"""The launches around the experts' two products. `backends.torch_experts` has their twins."""
+"""The launches around the experts' two products. `backends.torch.experts` has their twins."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from mxfp4_mm.backends.checks import agrees
+from mxfp4_mm.backends.torch import experts as twins
 from mxfp4_mm.backends.triton.experts_kernels import (
     place_pairs_kernel,
     spread_rows_kernel,
     sum_rows_kernel,
     swiglu_kernel,
 )
-from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS
+from mxfp4_mm.backends.triton.launch import checked, compile_all, launch
 from mxfp4_mm.layouts import ceil_div
-from mxfp4_mm.target import Capabilities
+from mxfp4_mm.target import Target
 
 Tensor = torch.Tensor
 FEW_PAIRS = 256  # up to here one launch sorts, by comparing each pair with all the others
@@ -20,16 +24,44 @@ _PAIRS_AT_A_TIME, _CHOICES_AT_A_TIME = 4096, 4
 
 
 class TritonSteps:
-    """Tensors are contiguous, aligned, not empty and on the current GPU. Meta ones only compile."""
+    """Tensors are contiguous, aligned, not empty and on the current GPU."""
 
-    def __init__(self, gpu: Capabilities) -> None:
-        self._overlap = gpu.warpgroup_matrix  # which came with programmatic dependent launch
-        self._options = TRITON_OPTIONS | ({"launch_pdl": True} if self._overlap else {})
-        self._columns = 4 * gpu.wave_size * 8  # 16 bytes for each thread of four warps
+    def __init__(self, target: Target) -> None:
+        self._target, self._overlap = target, target.capabilities.dependent_launch
+        self._options = {"launch_pdl": True} if self._overlap else {}
+        self._columns = 4 * target.capabilities.wave_size * 8  # 16 bytes a thread, in four warps
+        self._checked: dict[tuple[Any, ...], Any] = {}
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, warps: int = 4) -> None:
-        where = {"grid": (programs,), "warmup": arguments[0].is_meta, "num_warps": warps}
-        kernel.run(*arguments, self._overlap, **where, **self._options)
+        launch(kernel, programs, *arguments, self._overlap, num_warps=warps, **self._options)
+
+    def run(self, step: str, tensors: Sequence[Tensor], values: Sequence[Any]) -> Any:
+        """One of the steps below, whose kernels are checked when they are new."""
+        is_many = step == "sort_rows" and tensors[1].numel() > FEW_PAIRS
+        key = step, is_many, tuple((each.dtype, each.shape[-1]) for each in tensors), tuple(values)
+        if key not in self._checked:
+            trial = functools.partial(_trial, self._target.device, *key)
+            self._checked[key] = checked(getattr(self, step), self._target, trial)
+        return self._checked[key](*tensors, *values)
+
+    def precompile(
+        self, dtype: torch.dtype, experts: int, hidden: int, inner: int, gate: Sequence[Any]
+    ) -> None:
+        def meta(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.empty(size, dtype=dtype, device="meta")
+
+        def compile_step(*arguments: Any) -> None:
+            with torch.cuda.device(self._target.device):
+                self.run(*arguments)
+
+        jobs: list[tuple[Any, ...]] = [
+            ("sort_rows", [meta(tokens, hidden), meta(tokens, 1, dtype=torch.int64)], [experts])
+            for tokens in (1, FEW_PAIRS + 1)
+        ]
+        places, ends = meta(1, 1, dtype=torch.int32), meta(experts, dtype=torch.int32)
+        for kind in {dtype, torch.float32}:  # routers give their weights in either
+            jobs += [("sum_rows", [meta(1, hidden), places, meta(1, 1, dtype=kind), ends], [])]
+        compile_all(compile_step, jobs + [("swiglu", [meta(1, 2 * inner)], gate)] * bool(gate))
 
     def sort_rows(self, x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         (tokens, width), choices = x.shape, index.shape[1]
@@ -63,3 +95,27 @@ class TritonSteps:
         sizes = choices, len(ends), width, self._columns, _CHOICES_AT_A_TIME
         self._launch(sum_rows_kernel, programs, rows, places, weights, ends, out, *sizes)
         return out
+
+
+def _trial(
+    device: torch.device, step: str, is_many: bool, kinds: Any, values: Any, run: Any
+) -> bool:
+    """`run` against its twin, on tensors of these dtypes and widths."""
+    random, choices = torch.Generator().manual_seed(0), 1 if step == "swiglu" else kinds[1][1]
+    tokens = FEW_PAIRS // choices + 1 if is_many else min(FEW_PAIRS // choices, 5) or 1
+    rows = tokens * choices if step == "sum_rows" else tokens
+    tensors = [torch.randn(rows, kinds[0][1], generator=random)]
+    if step == "sort_rows":
+        tensors += [torch.randint(-1, values[0], (tokens, choices), generator=random)]
+    elif step == "sum_rows":
+        tensors += [torch.randperm(rows, generator=random).view(tokens, choices)]
+        tensors += [
+            torch.rand(tokens, choices, generator=random),
+            torch.full([kinds[3][1]], rows - 1),
+        ]
+    tensors = [each.to(dtype) for each, (dtype, _) in zip(tensors, kinds, strict=True)]
+    result = run(*(each.to(device) for each in tensors), *values)
+    expected = getattr(twins, step)(*tensors, *values)
+    if step == "sort_rows":
+        return all(torch.equal(a.cpu(), b) for a, b in zip(result, expected, strict=True))
+    return agrees(result.view(-1), expected.view(-1))

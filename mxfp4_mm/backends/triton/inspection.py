@@ -1,73 +1,70 @@
-"""Compile the fused kernel for an AMD GPU without the GPU, and read facts from its assembly."""
+"""Compile a call's kernels for a GPU that need not be here, and read facts from AMD's assembly."""
 
 import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
 from mxfp4_mm.backends.base import is_installed
-from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.backends.triton.family import build_triton, meta_operands
 from mxfp4_mm.errors import UnsupportedError
-from mxfp4_mm.files import write_atomically
-from mxfp4_mm.shapes import Shape
-from mxfp4_mm.target import MI355X, Target
+from mxfp4_mm.problem import Problem
+from mxfp4_mm.support.files import write_atomically
+from mxfp4_mm.target import Target
 
-if TYPE_CHECKING:
-    from mxfp4_mm.backends.triton.plan import TritonLaunch, TritonPlan
-
-_POINTER_TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.uint8: "*u8"}
-
-
-@dataclass(frozen=True)
-class Inspection:
-    shape: Shape
-    config: FusedConfig
-    target: Target
-    plan: "TritonPlan"
-    kernels: list[Any]  # Triton's compiled kernel for each launch
+_INPUTS = {
+    "shuffled": ("a", "b_shuffle", "b_scale_sh"),
+    "standard": ("x", "codes", "scales", "bias", "out", "ends"),
+}
+# Temporaries go by the first parameter that takes them.
+_TEMPORARIES = {"out": "parts", "packed": "a_q", "values": "a_q", "scale": "a_scale_sh"}
 
 
-def compile_launch(plan: "TritonPlan", launch: "TritonLaunch", target: Target) -> Any:
-    """Compile one launch for `target`, specialised as Triton would for aligned tensors."""
+class Inspection(NamedTuple):
+    problem: Problem
+    config: Any
+    launches: list[Any]  # each a `Launch`
+    buffers: dict[str, torch.Tensor]  # by name, the inputs first
+
+
+def compile_for(target: Target, run: Any, *operands: Any) -> list[Any]:
+    """The launches of `run`, by Triton's own path, under a driver that claims `target`."""
     import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+
+    from mxfp4_mm.backends.triton.launch import launches_of
 
     if triton.knobs.runtime.interpret:
         raise UnsupportedError("compiling needs TRITON_INTERPRET to be unset")
-    is_amd = target.capabilities.vendor == "amd"
-    signature, constants, attributes = {}, {}, {}
-    for position, parameter in enumerate(launch.kernel.params):
-        name = parameter.name
-        if name in launch.tensors:
-            buffer = _describe_buffer(plan, launch.tensors[name])
-            signature[name] = buffer["type"]
-            attributes[(position,)] = [["tt.divisibility", 16]]
-            if is_amd and triton.knobs.amd.use_buffer_ops and buffer["bytes"] < 2**31:
-                attributes[(position,)].append(["tt.pointer_range", 32])
-        elif parameter.is_constexpr or launch.values[name] is None:
-            signature[name], constants[name] = "constexpr", launch.values[name]
-        else:
-            signature[name] = "i32"  # only M, which the kernels mark as not specialised
-    source = ASTSource(launch.kernel, signature, constants, attributes)
-    names = ("hip", target.arch) if is_amd else ("cuda", int(target.arch.removeprefix("sm_")))
-    gpu = GPUTarget(*names, target.capabilities.wave_size)
-    return triton.compile(source, target=gpu, options=launch.options)
+    gpu, arch = target.capabilities, target.arch
+    names = ("hip", arch) if gpu.vendor == "amd" else ("cuda", int(arch.removeprefix("sm_")))
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"absent {arch}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget(*names, gpu.wave_size),
+    )
+    with patch.object(triton.runtime.jit, "driver", SimpleNamespace(active=driver)):
+        return launches_of(run, *operands)
 
 
-def inspect_shape(shape: Shape, config: FusedConfig, target: Target = MI355X) -> Inspection:
-    """Compile every launch that `fused` makes for `shape` on `target`."""
+def inspect_problem(problem: Problem, config: Any) -> Inspection:
+    """Compile every launch that `fused` makes for `problem` with `config`."""
     if not is_installed("triton"):
         raise UnsupportedError("inspect needs Triton, on Linux: pip install triton")
-    from mxfp4_mm.backends.triton.launch import describe_fused
-
-    plan = describe_fused(shape, config, target.capabilities)
-    kernels = [compile_launch(plan, launch, target) for launch in plan.launches]
-    return Inspection(shape, config, target, plan, kernels)
+    operands = meta_operands(problem)
+    launches = compile_for(problem.target, build_triton(problem, config)[1], *operands)
+    named = zip(_INPUTS[problem.operation.layout], operands, strict=False)
+    buffers = {name: each for name, each in named if each is not None}
+    buffers["out"] = launches[-1].arguments["out_ptr"]
+    for name, value in (pair for launch in launches for pair in launch.arguments.items()):
+        if torch.is_tensor(value) and not any(value is each for each in buffers.values()):
+            buffers[_TEMPORARIES[name.removesuffix("_ptr")]] = value
+    return Inspection(problem, config, launches, buffers)
 
 
 def assembly_instructions(assembly: str) -> list[str]:
@@ -81,17 +78,17 @@ def summarize(inspection: Inspection) -> dict[str, Any]:
     """One shape's report. Spills and conversions are totals; other counts are the GEMM's."""
     import triton
 
-    pairs = zip(inspection.plan.launches, inspection.kernels, strict=True)
-    kernels = [_summarize_kernel(*pair, inspection.target) for pair in pairs]
-    gemm = next(kernel for kernel in kernels if kernel["name"] == "mxfp4_gemm_kernel")
+    target = inspection.problem.target
+    kernels = [_summarize_kernel(launch, target) for launch in inspection.launches]
+    gemm = next(each for each in kernels if re.search("_(gemm|linear)_", each["name"]))
     return {
-        **inspection.shape._asdict(),
         "launches": len(kernels),
         **{key: value for key, value in gemm.items() if key != "name"},
         **{key: sum(kernel[key] for kernel in kernels) for key in ("spills", "fp4_converts")},
-        "compute_units": inspection.target.compute_units,
-        **_traffic(inspection),
-        "target": inspection.target.arch,
+        "compute_units": target.compute_units,
+        "bytes_needed": inspection.problem.bytes_needed,
+        "bytes_moved": _bytes_moved(inspection),
+        "target": target.arch,
         "triton": triton.__version__,
         "config": asdict(inspection.config),
         "kernels": kernels,
@@ -100,9 +97,10 @@ def summarize(inspection: Inspection) -> dict[str, Any]:
 
 def emit(inspection: Inspection, folder: Path) -> None:
     """Save each launch's assembly and code object, and a description of how to launch them."""
-    plan, launches = inspection.plan, []
-    for launch, kernel in zip(plan.launches, inspection.kernels, strict=True):
-        stem, assembly = f"{inspection.shape}.{kernel.name}", kernel.asm["amdgcn"]
+    problem, launches = inspection.problem, []
+    label = problem.label.replace(" ", "-")
+    for kernel, programs, arguments in inspection.launches:
+        stem, assembly = f"{label}.{kernel.name}", kernel.asm["amdgcn"]
         write_atomically(folder / f"{stem}.s", assembly.encode())
         write_atomically(folder / f"{stem}.hsaco", kernel.asm["hsaco"])
         launches.append(
@@ -110,23 +108,23 @@ def emit(inspection: Inspection, folder: Path) -> None:
                 "kernel": kernel.name,
                 "assembly": f"{stem}.s",
                 "code_object": f"{stem}.hsaco",
-                "grid": [launch.programs, 1, 1],  # in workgroups
+                "grid": [programs, 1, 1],  # in workgroups
                 "block": [kernel.metadata.num_warps * 64, 1, 1],
                 "lds_bytes": kernel.metadata.shared,
                 "argument_bytes": _number_after(".kernarg_segment_size:", assembly),
-                "arguments": _describe_arguments(launch, assembly),
+                "arguments": _describe_arguments(inspection, arguments, assembly),
             }
         )
+    names = [*inspection.buffers]
     description = {
-        **inspection.shape._asdict(),
+        **problem.described(),
         "config": asdict(inspection.config),
-        "inputs": list(plan.inputs),
+        "inputs": names[: names.index("out")],
         "output": "out",
-        "buffers": {name: _describe_buffer(plan, name) for name in plan.inputs | plan.created},
+        "buffers": {name: _describe_buffer(each) for name, each in inspection.buffers.items()},
         "launches": launches,
     }
-    text = json.dumps(description, indent=2) + "\n"
-    write_atomically(folder / f"{inspection.shape}.json", text.encode())
+    write_atomically(folder / f"{label}.json", (json.dumps(description, indent=2) + "\n").encode())
 
 
 def _number_after(label: str, assembly: str) -> int:
@@ -136,18 +134,18 @@ def _number_after(label: str, assembly: str) -> int:
     return int(match[1])
 
 
-def _describe_buffer(plan: "TritonPlan", name: str) -> dict[str, Any]:
-    size, dtype = (plan.inputs | plan.created)[name]
-    return {"type": _POINTER_TYPES[dtype], "shape": size, "bytes": math.prod(size) * dtype.itemsize}
+def _describe_buffer(tensor: torch.Tensor) -> dict[str, Any]:
+    from triton.runtime.jit import mangle_type
+
+    return {"type": mangle_type(tensor), "shape": tensor.shape, "bytes": tensor.nbytes}
 
 
-def _describe_arguments(launch: "TritonLaunch", assembly: str) -> list[dict[str, Any]]:
-    arguments: list[dict[str, Any]] = []
-    for parameter in launch.kernel.params:
-        if parameter.name in launch.tensors:
-            arguments.append({"name": parameter.name, "buffer": launch.tensors[parameter.name]})
-        elif not parameter.is_constexpr and launch.values[parameter.name] is not None:
-            arguments.append({"name": parameter.name, "value": launch.values[parameter.name]})
+def _describe_arguments(inspection: Inspection, given: dict[str, Any], assembly: str) -> list[Any]:
+    names = {id(tensor): name for name, tensor in inspection.buffers.items()}
+    arguments = [
+        {"name": name} | ({"buffer": names[id(value)]} if id(value) in names else {"value": value})
+        for name, value in given.items()
+    ]
     # Triton appends two pointers, which these kernels never follow.
     arguments += [{"name": name, "value": 0} for name in ("global_scratch", "profile_scratch")]
     slots = re.findall(
@@ -159,7 +157,8 @@ def _describe_arguments(launch: "TritonLaunch", assembly: str) -> list[dict[str,
     ]
 
 
-def _summarize_kernel(launch: "TritonLaunch", kernel: Any, target: Target) -> dict[str, Any]:
+def _summarize_kernel(launch: Any, target: Target) -> dict[str, Any]:
+    kernel = launch.compiled
     assembly, lds_bytes = kernel.asm["amdgcn"], kernel.metadata.shared
     instructions = assembly_instructions(assembly)
 
@@ -182,14 +181,14 @@ def _summarize_kernel(launch: "TritonLaunch", kernel: Any, target: Target) -> di
     }
 
 
-def _traffic(inspection: Inspection) -> dict[str, int]:
-    """Bytes that the problem needs, and bytes that workgroups load and store, repeats included."""
-    (m, n, k), config, created = inspection.shape, inspection.config, inspection.plan.created
-    per_row = k // 2 + k // 32  # of packed values and their scales
-    a, b, out = 2 * m * k, n * per_row, 2 * m * n
-    tiles_m, tiles_n = math.ceil(m / config.block_m), math.ceil(n / config.block_n)
-    moved = b * tiles_m + out
-    moved += a + m * per_row * (1 + tiles_n) if config.quantize_once else a * tiles_n
-    if "parts" in created:
-        moved += 2 * _describe_buffer(inspection.plan, "parts")["bytes"]
-    return {"bytes_needed": inspection.shape.bytes_needed, "bytes_moved": moved}
+def _bytes_moved(inspection: Inspection) -> int:
+    """What workgroups load and store, repeats included. Experts are taken to have equal shares."""
+    (m, n, k), config, buffers = inspection.problem.shape, inspection.config, inspection.buffers
+    groups, a = min(inspection.problem.operation.groups, m), 2 * m * k
+    tiles_m = groups * math.ceil(m / groups / config.block_m)
+    tiles_n = math.ceil(n / config.block_n)
+    moved = n * (k // 2 + k // 32) * tiles_m + 2 * m * n + a * tiles_n
+    if "a_q" in buffers:
+        quantized = buffers["a_q"].nbytes + m * k // 32 * (buffers["a_q"].dtype is torch.uint8)
+        moved += a + quantized * (1 + tiles_n) - a * tiles_n
+    return moved + 2 * sum(buffers[name].nbytes for name in {"parts"} & buffers.keys())

@@ -1,86 +1,101 @@
-"""From a shape and its configuration to the launches of the Triton GEMM."""
+"""Launching our Triton kernels, or only compiling what a call would launch."""
 
-import torch
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from mxfp4_mm.backends.triton.config import FusedConfig, fused_k_schedule
-from mxfp4_mm.backends.triton.gemm import mxfp4_gemm_kernel, mxfp4_reduce_kernel
-from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, TritonBuffers, TritonLaunch, TritonPlan
-from mxfp4_mm.backends.triton.quantize import describe_quantize
-from mxfp4_mm.errors import InputError
-from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
-from mxfp4_mm.shapes import MAX_ELEMENTS, TASK_SHAPES, Shape
-from mxfp4_mm.target import Capabilities
+import triton
+
+from mxfp4_mm.backends.checks import Binary, require_right
+from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.target import Target
+
+# Triton parses each kernel's source. Before 3.11.8, two threads that parse at once can raise a
+# SystemError (CPython's issue 106905).
+_THREADS = 1 if sys.version_info < (3, 11, 8) else None
 
 
-def _describe_gemm(
-    shape: Shape, config: FusedConfig, gpu: Capabilities, a_buffers: TritonBuffers
-) -> TritonPlan:
-    """The launches that make `out` from B and `a_buffers`: `a`, or `a_q` and `a_scale_sh`."""
-    m, n, k = shape
-    split, trips, unroll = fused_k_schedule(k, config)
-    programs = ceil_div(m, config.block_m) * ceil_div(n, config.block_n) * split
-    # Offsets are 32 bits wide, and so is HIP's count of the threads in a launch.
-    if split * m * n > MAX_ELEMENTS or programs * config.num_warps * 64 >= 2**32:
-        raise InputError(f"shape {shape}: expected larger tiles or a smaller split_k than {config}")
+class Launch(NamedTuple):
+    compiled: Any  # Triton's compiled kernel
+    programs: int
+    arguments: dict[str, Any]  # by name, without the constants
 
-    shared = {
-        "m": m,
-        "FIXED_M": m if shape in TASK_SHAPES else 0,  # other shapes compile once for every M
-        "N": n,
-        "SPLIT": split,
-        "STORE_CACHE": config.store_cache_hint,
-    }
-    values = shared | {
-        "K": k,
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "FOLD": config.fold_k,
-        "UNROLL": unroll,
-        "TRIPS": trips,
-        "WAVES": min(config.num_warps, config.fold_k * config.block_n // 32),
-        "CHIPLETS": 8 if config.chiplet_order else 1,
-        "LOAD_CACHE": config.weight_cache_hint,
-        "FP4_CONVERSION": gpu.fp4_conversion,
-        "SCALED_MATRIX": gpu.scaled_matrix,
-    }
-    tensors = {"b_ptr": "b_shuffle", "b_scale_ptr": "b_scale_sh"}
-    tensors["out_ptr"] = "parts" if split > 1 else "out"
-    if "a" in a_buffers:
-        tensors["a_ptr"], values["a_scale_ptr"] = "a", None
-    else:
-        tensors["a_ptr"], tensors["a_scale_ptr"] = "a_q", "a_scale_sh"
-    options = {**TRITON_OPTIONS, "num_warps": config.num_warps, "num_stages": config.num_stages}
-    if gpu.vendor == "amd":
-        options |= {"waves_per_eu": config.waves_per_eu, "matrix_instr_nonkdim": 16}
-    launches = [TritonLaunch(mxfp4_gemm_kernel, programs, tensors, values, options)]
-    created: TritonBuffers = {"out": ((m, n), torch.bfloat16)}
-    if split > 1:
-        created["parts"] = ((split, m, n), torch.float32)
-        size = 256  # four floats for each lane of one wave
-        launches.append(
-            TritonLaunch(
-                mxfp4_reduce_kernel,
-                ceil_div(m * n, size),
-                {"parts_ptr": "parts", "out_ptr": "out"},
-                shared | {"SIZE": size},
-                {**TRITON_OPTIONS, "num_warps": 1},
-            )
+
+_RECORDED: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+
+
+def require_recent_triton() -> None:
+    """Triton 3.5, which torch 2.9 brings, cannot compile the fused kernel."""
+    if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
+        raise UnsupportedError(
+            f"the kernels need Triton 3.6 or later, got {triton.__version__}; torch 2.10 brings it"
         )
-    weights: TritonBuffers = {
-        "b_shuffle": ((n, k // 2), torch.uint8),
-        "b_scale_sh": (shuffled_scale_shape(n, k), torch.uint8),
-    }
-    return TritonPlan(a_buffers | weights, created, tuple(launches))
 
 
-def describe_fused(shape: Shape, config: FusedConfig, gpu: Capabilities) -> TritonPlan:
-    """The launches that make `out` from `a`, `b_shuffle` and `b_scale_sh`."""
-    first = describe_quantize(shape.m, shape.k, gpu)
-    if not config.quantize_once:
-        return _describe_gemm(shape, config, gpu, first.inputs)
-    rest = _describe_gemm(shape, config, gpu, first.created)
-    weights = {name: spec for name, spec in rest.inputs.items() if name not in first.created}
-    return TritonPlan(
-        first.inputs | weights, first.created | rest.created, first.launches + rest.launches
-    )
+def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
+    """`named` has further arguments, and options for the compiler."""
+    recorded = _RECORDED.get()
+    # Fusion changes no result unless a kernel says so, but Triton 3.9 warns unless it is told.
+    named.setdefault("enable_fp_fusion", True)
+    try:
+        compiled = kernel.run(*arguments, grid=(programs,), warmup=recorded is not None, **named)
+    except triton.OutOfResources as error:
+        raise UnsupportedError(f"these tiles are too large for the GPU: {error}") from error
+    if recorded is not None and compiled is not None:  # the interpreter compiles nothing
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+        names = [each.name for each in kernel.params if not each.is_constexpr]
+        values = {name: given[name] for name in names if given[name] is not None}
+        recorded.append(Launch(compiled, programs, values))
+
+
+def launches_of(run: Callable[..., Any], *operands: Any) -> list[Launch]:
+    """Compile what `run` would launch for these operands, which may be on the meta device."""
+    recorded: list[Launch] = []
+    token = _RECORDED.set(recorded)
+    try:
+        run(*operands)
+    finally:
+        _RECORDED.reset(token)
+    return recorded
+
+
+def compile_all(compile_one: Callable[..., object], jobs: Iterable[Sequence[Any]]) -> None:
+    """Call `compile_one` with the arguments of each job, in threads, which the compiler allows."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for done in [pool.submit(compile_one, *job) for job in jobs]:
+            done.result()
+
+
+def checked(run: Callable[..., Any], target: Target, trial: Callable[..., bool]) -> Any:
+    """`run`, whose first call asks `trial(run)` whether its kernels are right, if they are new.
+
+    Given meta tensors, it does only that.
+    """
+    has_passed = False
+
+    def checked_run(*operands: Any) -> Any:
+        nonlocal has_passed
+        if not has_passed and _RECORDED.get() is None:
+
+            def run_alike(*others: Any) -> Any:
+                # For an AMD GPU, Triton compiles other code where a tensor's memory passes 2 GiB.
+                for other, own in zip(others, operands, strict=False):
+                    if hasattr(other, "untyped_storage") and own is not None:
+                        other.ptr_range = own.untyped_storage().nbytes
+                return run(*others)
+
+            compiler = f"Triton {triton.__version__}"
+            binaries = [
+                Binary(each.name, compiler, Path(min(each.metadata_group.values())))
+                for each, _, _ in launches_of(run, *operands)
+            ]
+            require_right(binaries, target, lambda: trial(run_alike))
+            if operands[0].is_meta:
+                return None
+            has_passed = True
+        return run(*operands)
+
+    return checked_run

@@ -1,79 +1,66 @@
-"""The launches of `linear` and `grouped_linear` in Triton."""
+"""The launches of `linear` and `grouped_linear`, for a weight in the standard layout."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from mxfp4_mm.backends.base import aligned
+from mxfp4_mm.backends.triton.config import LinearConfig
+from mxfp4_mm.backends.triton.launch import launch, require_recent_triton
 from mxfp4_mm.backends.triton.linear_kernels import fp8_quantize_kernel, mxfp4_linear_kernel
-from mxfp4_mm.backends.triton.parallel import compile_all
-from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, require_recent_triton
 from mxfp4_mm.layouts import ceil_div
-from mxfp4_mm.problem import LinearProblem
+from mxfp4_mm.problem import Problem, Run
 
-# The most rows that a weight has on average, and the tile for them: rows and columns.
-_TILES = ((16, (16, 32)), (32, (32, 64)), (2**31, (64, 128)))
+Tensor = torch.Tensor
 
 
-class TritonLinear:
-    def __init__(self, problem: LinearProblem) -> None:
-        require_recent_triton()
-        self.problem, self.gpu = problem, problem.target.capabilities
-        self.options: dict[str, Any] = dict(TRITON_OPTIONS)
-        if self.gpu.vendor == "amd":
-            self.options["matrix_instr_nonkdim"] = 16
+def _quantize_fp8(x: Tensor, is_scaled: bool) -> tuple[Tensor, Tensor | None]:
+    """Without a scaled matrix instruction, the FP8 values go to the bf16 one."""
+    m, k = x.shape
+    values = torch.empty_like(x, dtype=torch.float8_e4m3fn if is_scaled else torch.bfloat16)
+    scales = x.new_empty(m, dtype=torch.uint8) if is_scaled else None
+    launch(fp8_quantize_kernel, m, x, values, scales, K=k, STEP=1024, enable_fp_fusion=False)
+    return values, scales
 
-    def _quantize(self, x: torch.Tensor, warmup: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Without a scaled matrix instruction, the FP8 values go to the bf16 one."""
-        k, is_scaled = self.problem.k, self.gpu.scaled_matrix
-        m = x.numel() // k
-        values = torch.empty_like(x, dtype=torch.float8_e4m3fn if is_scaled else torch.bfloat16)
-        scales = x.new_empty(m, dtype=torch.uint8) if is_scaled else None
-        arguments = x, values, scales, k, 1024
-        fp8_quantize_kernel.run(*arguments, grid=(m,), warmup=warmup, enable_fp_fusion=False)
-        return values, scales
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None,
-        ends: torch.Tensor | None = None,
-        warmup: bool = False,
-    ) -> torch.Tensor:
-        n, k, operation = self.problem.n, self.problem.k, self.problem.operation
-        x, codes, scales, bias, ends = aligned(x, codes, scales, bias, ends)
-        m = x.numel() // k
-        out = x.new_empty((*x.shape[:-1], n)) if out is None else out
-        x, x_scales = self._quantize(x, warmup) if operation.activations == "fp8" else (x, None)
-        rows, columns = next(tile for most, tile in _TILES if m <= most * operation.groups)
+def bind_linear(problem: Problem, config: LinearConfig) -> Run:
+    require_recent_triton()
+    (_, n, k), gpu, operation = problem.shape, problem.target.capabilities, problem.operation
+    named: dict[str, Any] = {
+        "N": n,
+        "K": k,
+        "GROUPS": operation.groups,
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "QUANTIZE": operation.activations == "mxfp4",
+        "FP4_CONVERSION": gpu.fp4_conversion,
+        "SCALED_MATRIX": gpu.scaled_matrix,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+    }
+    if gpu.vendor == "amd":
+        named["matrix_instr_nonkdim"] = 16
+
+    def run(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, out: Any, ends: Any) -> Tensor:
+        m, x_scales = len(x), None
+        out = x.new_empty((m, n)) if out is None else out
+        if operation.activations == "fp8":
+            x, x_scales = _quantize_fp8(x, gpu.scaled_matrix)
         # Each weight may end in a tile that is partly empty.
-        tiles = ceil_div(m, rows) + (0 if ends is None else min(operation.groups, m))
-        mxfp4_linear_kernel.run(
-            *(x, codes, scales, out, m, x_scales, bias, ends),
-            *(n, k, operation.groups, rows, columns, 256 if self.gpu.scaled_matrix else 128),
-            *(operation.activations == "mxfp4", self.gpu.fp4_conversion, self.gpu.scaled_matrix),
-            grid=(tiles * ceil_div(n, columns),),
-            warmup=warmup,
-            num_warps=2 if columns == 32 else 4,
-            **self.options,
+        tiles = ceil_div(m, config.block_m) + (0 if ends is None else min(operation.groups, m))
+        launch(
+            mxfp4_linear_kernel,
+            tiles * ceil_div(n, config.block_n),
+            x_ptr=x,
+            codes_ptr=codes,
+            scales_ptr=scales,
+            out_ptr=out,
+            m=m,
+            x_scale_ptr=x_scales,
+            bias_ptr=bias,
+            ends_ptr=ends,
+            **named,
         )
         return out
 
-    def precompile(self, m: int) -> None:
-        n, k, operation = self.problem.n, self.problem.k, self.problem.operation
-        x = torch.empty((m, k), dtype=self.problem.dtype, device="meta")
-        weight = (x.new_empty((operation.groups, n, k // d), dtype=torch.uint8) for d in (2, 32))
-        codes, scales = weight
-        ends = x.new_empty(operation.groups, dtype=torch.int32) if self.problem.is_stack else None
-        with torch.cuda.device(self.problem.target.device):
-            self(x, codes, scales, x.new_empty(n) if operation.bias else None, None, ends, True)
-
-
-def precompile_triton_linears(problems: Iterable[LinearProblem]) -> None:
-    sizes = [1, *(most + 1 for most, _ in _TILES[:-1])]
-    jobs = [(TritonLinear(p), m * p.operation.groups) for p in problems for m in sizes]
-    compile_all(TritonLinear.precompile, jobs)
+    return run

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.triton.format import tl_quantize, tl_scale_offset
-from mxfp4_mm.backends.triton.plan import TRITON_OPTIONS, TritonLaunch, TritonPlan
+from mxfp4_mm.backends.triton.launch import launch
 from mxfp4_mm.layouts import ceil_div, shuffled_scale_shape
 from mxfp4_mm.target import Capabilities
 
@@ -33,18 +33,11 @@ def mxfp4_quantize_kernel(
     tl.store(scale_ptr + tl_scale_offset(rows, tile_k * 8 + tl.arange(0, 8), K), scales)
 
 
-def describe_quantize(m: int, k: int, gpu: Capabilities) -> TritonPlan:
-    """The launch that turns `a` into `a_q` and `a_scale_sh`."""
-    scale_shape, rows = shuffled_scale_shape(m, k), 16
-    launch = TritonLaunch(
-        mxfp4_quantize_kernel,
-        scale_shape[0] // rows * ceil_div(k, 256),
-        {"a_ptr": "a", "packed_ptr": "a_q", "scale_ptr": "a_scale_sh"},
-        {"m": m, "K": k, "ROWS": rows, "FP4_CONVERSION": gpu.fp4_conversion},
-        {**TRITON_OPTIONS, "num_warps": 4},
-    )
-    return TritonPlan(
-        {"a": ((m, k), torch.bfloat16)},
-        {"a_q": ((m, k // 2), torch.uint8), "a_scale_sh": (scale_shape, torch.uint8)},
-        (launch,),
-    )
+def quantize_shuffled(a: torch.Tensor, gpu: Capabilities) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes of `a`, and its scales in the shuffled layout."""
+    (m, k), rows = a.shape, 16
+    packed = a.new_empty((m, k // 2), dtype=torch.uint8)
+    scales = a.new_empty(shuffled_scale_shape(m, k), dtype=torch.uint8)
+    programs = len(scales) // rows * ceil_div(k, 256)
+    launch(mxfp4_quantize_kernel, programs, a, packed, scales, m, k, rows, gpu.fp4_conversion)
+    return packed, scales

@@ -18,9 +18,9 @@ from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.harness.oracle import exact_gemm
 from mxfp4_mm.harness.task_reference import reference_gemm
 from mxfp4_mm.problem import Problem, Settings
-from mxfp4_mm.runtime.dispatch import plan_for
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.tile_csv import read_tile_csv
+from mxfp4_mm.runtime.variables import forget_settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.auto import auto_choice
 from mxfp4_mm.strategies.csv import SHIPPED_ROWS
@@ -67,7 +67,7 @@ def aiter(request, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(gpus, "_AITER_HOME", {})
     target_of.cache_clear()
-    plan_for.cache_clear()
+    forget_settings()
 
     def kernel_for(strategy, *shape):
         """Check the result, and give the tile that was asked for by name, or OWN."""
@@ -91,7 +91,7 @@ def aiter(request, monkeypatch, tmp_path):
 
     yield SimpleNamespace(**locals())
     target_of.cache_clear()
-    plan_for.cache_clear()
+    forget_settings()
 
 
 @one_version

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,19 +9,18 @@ import torch
 pytest.importorskip("triton")
 
 import triton
-from triton.backends.compiler import GPUTarget
 
-from mxfp4_mm.backends.triton.backend import tiled_config
+from mxfp4_mm.backends.triton.backend import TritonBackend, tiled_config
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
 from mxfp4_mm.backends.triton.inspection import (
     assembly_instructions,
-    inspect_shape,
+    inspect_problem,
     summarize,
 )
-from mxfp4_mm.backends.triton.launch import describe_fused
 from mxfp4_mm.errors import InputError, UnsupportedError
+from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
-from mxfp4_mm.target import Target
+from mxfp4_mm.target import MI355X, Target
 from tests.helpers import GFX950, NVIDIA
 
 leaderboard_triton = pytest.mark.skipif(
@@ -39,6 +37,14 @@ RANK_8 = {
     Shape(64, 7168, 2048): (FusedConfig(16, 128, 512, 4, 2, 2), 1, 899),
     Shape(256, 3072, 1536): (FusedConfig(16, 256, 512, 8, 2, 2), 1, 680),
 }
+
+
+def inspect_shape(shape, config, target=MI355X):
+    return inspect_problem(Problem(shape, target, Settings()), config)
+
+
+def bind(shape, config):
+    return config.bind(Problem(shape, MI355X, Settings()))
 
 
 def inspect_default(shape):
@@ -67,7 +73,7 @@ def test_no_more_instructions_or_launches_than_rank_8(shape):
 @pytest.mark.parametrize("shape", RANK_8, ids=str)
 def test_loads_are_wide_and_early_and_only_a_passes_through_lds(shape):
     inspection = inspect_default(shape)
-    kernel, config = inspection.kernels[0], inspection.config
+    kernel, config = inspection.launches[0].compiled, inspection.config
     code = assembly_instructions(kernel.asm["amdgcn"])
     loads = [at for at, line in enumerate(code) if re.match("(buffer|global)_load", line)]
     assert {code[at].split()[0] for at in loads} == {"buffer_load_dwordx4", "buffer_load_dword"}
@@ -88,40 +94,10 @@ def test_tuner_options_stay_native_on_ragged_shapes(config):
     assert report["scaled_mfma"] > 0 and report["fp4_converts"] > 0 and report["spills"] == 0
 
 
-@pytest.mark.parametrize(
-    ("shape", "config"),
-    [
-        (Shape(16, 2112, 7168), default_fused_config(Shape(16, 2112, 7168), GFX950)),
-        (Shape(1, 16, 64), FusedConfig(quantize_once=True)),
-        (Shape(2**25 - 16, 64, 64), FusedConfig()),  # over 2 GiB, which rules out buffer loads
-    ],
-    ids=["task", "m_is_1", "huge"],
-)
-def test_inspect_compiles_what_a_launch_would(shape, config, monkeypatch):
-    """Take Triton's own path from arguments to a kernel, with a driver that claims a gfx950."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: "pretend",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("hip", "gfx950", 64),
-    )
-    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
-    inspection = inspect_shape(shape, config)
-    specs = inspection.plan.inputs | inspection.plan.created
-    buffers = {
-        name: torch.empty(s, dtype=dtype, device="meta") for name, (s, dtype) in specs.items()
-    }
-    for launch, inspected in zip(inspection.plan.launches, inspection.kernels, strict=True):
-        tensors = {parameter: buffers[name] for parameter, name in launch.tensors.items()}
-        launched = launch.kernel.warmup(**tensors, **launch.values, **launch.options, grid=(1,))
-        assert launched.asm["hsaco"] == inspected.asm["hsaco"]
-
-
 def test_a_new_m_needs_no_new_kernel():
     config = FusedConfig(split_k=2, quantize_once=True)
-    plans = [describe_fused(Shape(m, 4096, 4096), config, GFX950) for m in (1, 16, 37)]
-    for launches in zip(*(plan.launches for plan in plans), strict=True):
-        assert "m" in launches[0].kernel.do_not_specialize
-        assert len({repr(launch.values | {"m": 0}) for launch in launches}) == 1
+    launches = [inspect_shape(Shape(m, 64, 512), config).launches for m in (1, 16, 37)]
+    assert len({each.compiled.hash for own in launches for each in own}) == 3
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "gfx942"])
@@ -134,7 +110,7 @@ def test_software_kernels_fit_the_gpus_with_little_shared_memory(arch, shape, ti
     target = Target(torch.device("cuda"), "", arch, 100)
     gpu = target.capabilities
     config = tiled_config(tile, gpu) if tile else default_fused_config(Shape(*shape), gpu)
-    for kernel in inspect_shape(Shape(*shape), config, target).kernels:
+    for kernel, _, _ in inspect_shape(Shape(*shape), config, target).launches:
         assert kernel.metadata.shared <= {"sm_86": 99, "gfx942": 64}[arch] * 1024
 
 
@@ -147,9 +123,9 @@ def test_software_kernels_fit_the_gpus_with_little_shared_memory(arch, shape, ti
         ((224, 256), (128, 128)),
     ],
 )
-def test_aiter_tiles_reach_the_launch(tile, nearest):
-    _, launch = describe_fused(Shape(16, 2112, 7168), tiled_config(tile, NVIDIA), NVIDIA).launches
-    assert (launch.values["BLOCK_M"], launch.values["BLOCK_N"]) == nearest
+def test_aiter_tiles_reach_the_plan(tile, nearest):
+    problem = Problem(Shape(16, 2112, 7168), MI355X, Settings())
+    assert TritonBackend().plan(problem, tile)[0] == "{}x{}".format(*nearest)
 
 
 def test_a_tile_that_aiter_cannot_have_is_refused():
@@ -158,18 +134,18 @@ def test_a_tile_that_aiter_cannot_have_is_refused():
 
 
 def test_an_old_triton_is_refused_by_name(monkeypatch):
-    arguments = Shape(4, 32, 256), FusedConfig(), GFX950
+    arguments = Shape(4, 32, 256), FusedConfig()
     for version in ("3.6.0+rocm7.2.0.gitba5c1517", "3.10.0", "4.0.0"):
         monkeypatch.setattr(triton, "__version__", version)
-        assert describe_fused(*arguments).launches
+        assert callable(bind(*arguments))
     monkeypatch.setattr(triton, "__version__", "3.5.1")
     with pytest.raises(UnsupportedError, match=r"Triton 3\.6 or later, got 3\.5\.1"):
-        describe_fused(*arguments)
+        bind(*arguments)
 
 
 def test_launches_that_would_overflow_are_refused():
     shape, config = Shape(32768, 32768, 1024), FusedConfig(64, 128)
-    describe_fused(shape, config, GFX950)
+    bind(shape, config)
     for bad in (replace(config, split_k=2), FusedConfig(4, 32, num_warps=8)):
         with pytest.raises(InputError, match="larger tiles or a smaller split_k"):
-            describe_fused(shape, bad, GFX950)
+            bind(shape, bad)

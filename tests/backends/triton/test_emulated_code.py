@@ -5,16 +5,18 @@ The digests cover what a call launches on such a GPU: instructions, registers, g
 
 import hashlib
 import re
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from mxfp4_mm import MXFP4Weight
 from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.backends.triton.family import TRITON
+from mxfp4_mm.backends.triton.inspection import compile_for
 from mxfp4_mm.layouts import shuffled_scale_shape
 from mxfp4_mm.problem import Problem, Settings, TuningKey
-from mxfp4_mm.runtime.linear import linear_problem
+from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
 from mxfp4_mm.target import MI355X, Target, target_of
@@ -105,24 +107,25 @@ def meta_operands(m, n, k):
     )
 
 
-def compile_launches(monkeypatch, arch, call):
-    """Take Triton's own path from arguments to a kernel, with a driver that claims `arch`."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"pretend {arch}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: triton.backends.compiler.GPUTarget("hip", arch, 64),
-    )
+def compile_launches(arch, call):
+    from mxfp4_mm.backends.triton.launch import launch
+
+    code = r"^\s+((?:[sv]|ds|buffer|global|flat|scratch)_|\.amdhsa_(?!kernel ))([^;\n]*)"
     facts, real = [], triton.JITFunction.run
 
-    def compile_only(function, *arguments, grid, warmup, **options):
-        kernel = real(function, *arguments, grid=grid, warmup=True, **options)
-        code = r"^\s+((?:[sv]|ds|buffer|global|flat|scratch)_|\.amdhsa_(?!kernel ))([^;\n]*)"
-        lines = re.findall(code, kernel.asm["amdgcn"], re.MULTILINE)
-        facts.append((["".join(line).strip() for line in lines], grid, kernel.metadata.shared))
+    def as_ours(kernel, *arguments, grid, warmup, **named):
+        """A bundle and a plug-in launch their kernels themselves."""
+        if warmup:
+            return real(kernel, *arguments, grid=grid, warmup=True, **named)
+        return launch(kernel, *grid, *arguments, **named)
 
-    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    call()
+    with patch.object(triton.JITFunction, "run", as_ours):
+        launches = compile_for(Target(torch.device("meta"), "", arch, 256), call)
+    for kernel, programs, _ in launches:
+        lines = re.findall(code, kernel.asm["amdgcn"], re.MULTILINE)
+        facts.append(
+            (["".join(line).strip() for line in lines], (programs,), kernel.metadata.shared)
+        )
     return facts
 
 
@@ -130,8 +133,8 @@ def digest_of(launches):
     return hashlib.sha256(repr(launches).encode()).hexdigest()[:16]
 
 
-def digest_of_launches(monkeypatch, arch, call):
-    return digest_of(compile_launches(monkeypatch, arch, call))
+def digest_of_launches(arch, call):
+    return digest_of(compile_launches(arch, call))
 
 
 def assert_emulated(name, digest):
@@ -143,34 +146,33 @@ def assert_emulated(name, digest):
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_the_code_is_what_was_emulated(monkeypatch, case):
+def test_the_code_is_what_was_emulated(case):
     arch, strategy, (m, n, k), option = case
     target = Target(torch.device("meta"), "", arch, 256)
     a, *weight = meta_operands(m, n, k)
     plan = plan_of(target, strategy, Shape(m, n, k), option)
-    digest = digest_of_launches(monkeypatch, arch, lambda: plan.run(a, *weight))
+    digest = digest_of_launches(arch, lambda: plan.run(a, *weight))
     assert_emulated(name_of(case), digest)
 
 
-def test_the_launch_for_aiter_is_what_was_emulated(monkeypatch):
+def test_the_launch_for_aiter_is_what_was_emulated():
     """With our rounding in the place of aiter's, which is not installed here."""
     from tests.backends.triton.test_kernels import quantize_as_for_aiter
 
     a = torch.empty((33, 512), dtype=torch.bfloat16, device="meta")
-    digest = digest_of_launches(monkeypatch, "gfx950", lambda: quantize_as_for_aiter(a))
+    digest = digest_of_launches("gfx950", lambda: quantize_as_for_aiter(a))
     assert_emulated("gfx950 launch for aiter", digest)
 
 
 def run_linears(target, activations):
     """Each result, and the operands that it came from."""
-    from mxfp4_mm.backends.triton.linear import TritonLinear
-
     for m, n, k, dtype, ends in LINEARS:
         x, w, bias = linear_case(m, n, k, dtype, experts=[len(ends)] if ends else ())
         weight = MXFP4Weight.from_float(w).to(target.device)
-        problem = linear_problem(weight.codes, activations, dtype, True, Settings())
+        problem = problem_of(weight.codes, "standard", activations, dtype, True).at(m)
         on_device = [t.to(target.device) for t in (x, bias, torch.tensor(ends or [0]).int())]
-        result = TritonLinear(problem._replace(target=target))(
+        problem = problem._replace(target=target)
+        result = TRITON.build(problem, TRITON.default(problem))[1](
             on_device[0], weight.codes, weight.scales, on_device[1], None, ends and on_device[2]
         )
         yield result, (x, w, bias, ends)
@@ -179,28 +181,28 @@ def run_linears(target, activations):
 @pytest.mark.slow
 @pytest.mark.parametrize("activations", INSTRUCTIONS)
 @pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
-def test_the_code_of_linear_is_what_was_emulated(monkeypatch, arch, activations):
+def test_the_code_of_linear_is_what_was_emulated(arch, activations):
     target = Target(torch.device("meta"), "", arch, 256)
-    launches = compile_launches(monkeypatch, arch, lambda: list(run_linears(target, activations)))
+    launches = compile_launches(arch, lambda: list(run_linears(target, activations)))
     used = [name for name in INSTRUCTIONS[activations] if name in repr(launches)]
     assert used == (INSTRUCTIONS[activations] if arch == "gfx950" else [])
     assert_emulated(f"{arch} linear {activations}", digest_of(launches))
 
 
 @pytest.mark.slow
-def test_the_code_around_the_experts_is_what_was_emulated(monkeypatch):
+def test_the_code_around_the_experts_is_what_was_emulated():
     """The GPU tests of test_experts.py are the run that a new digest needs."""
     from mxfp4_mm.backends.triton.experts import TritonSteps
 
     def launch_each():
-        steps = TritonSteps(MI355X.capabilities)
+        steps = TritonSteps(MI355X)
         for tokens in (7, 300):
             x = torch.empty((tokens, 96), dtype=torch.bfloat16, device="meta")
             rows, ends, places = steps.sort_rows(x, x.new_empty((tokens, 3), dtype=torch.int64), 5)
         steps.swiglu(rows, 1.0, None, 0.0, False), steps.swiglu(rows, 1.702, 7.0, 1.0, True)
         steps.sum_rows(rows, places, places.float(), ends)
 
-    assert_emulated("gfx950 experts", digest_of_launches(monkeypatch, "gfx950", launch_each))
+    assert_emulated("gfx950 experts", digest_of_launches("gfx950", launch_each))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """The kernels around the experts' products, and their twins, against plain Python and float64."""
 
-import functools
 import itertools
 import math
 
@@ -9,32 +8,17 @@ import torch
 
 pytest.importorskip("triton")
 
-from mxfp4_mm.backends import torch_experts
+from mxfp4_mm.backends.torch import experts as torch_experts
 from mxfp4_mm.backends.triton.experts import TritonSteps
-from mxfp4_mm.target import target_of
+from mxfp4_mm.backends.triton.inspection import compile_for
+from mxfp4_mm.target import Target, target_of
 from tests.backends.triton.test_kernels import interpreter, on_gpu  # noqa: F401
-from tests.helpers import GFX950, NVIDIA
 
 WIDTH = 2200  # more than one piece of a row, and no whole number of them
 
 
-@functools.cache
-def repair_loop_bounds():
-    """Triton 3.6's interpreter calls `int` on an array of one element, which numpy 2.4 refuses."""
-    from triton.runtime import interpreter as module
-
-    def patch(tensor, scope, original=module._patch_lang_tensor):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    module._patch_lang_tensor = patch
-
-
 def in_triton(step, first, *more):
-    if not first.is_cuda:
-        repair_loop_bounds()
-    gpu = target_of(first.device).capabilities if first.is_cuda else NVIDIA
-    return getattr(TritonSteps(gpu), step)(first, *more)
+    return getattr(TritonSteps(target_of(first.device)), step)(first, *more)
 
 
 @pytest.fixture(params=["twin", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -110,38 +94,21 @@ def test_the_weighted_sum_is_in_float32(step, choices, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [("cuda", 90, 32), ("hip", "gfx950", 64)], ids=str)
-def test_five_kernels_serve_every_size_and_compile_with_no_gpu(monkeypatch, gpu):
-    """Triton's own launcher specialises and compiles them, for a driver that only names a GPU."""
-    from types import SimpleNamespace
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
+def test_five_kernels_serve_every_size_and_compile_with_no_gpu(arch):
+    steps = TritonSteps(target := Target(torch.device("meta"), "", arch, 100))
 
-    import triton
-    from triton.backends.compiler import GPUTarget
+    def launch_each():
+        for tokens, choices in itertools.product((1, 16, 33, 4096), (1, 4, 16)):
+            x = torch.empty(tokens, 2880, dtype=torch.bfloat16, device="meta")
+            rows, ends, places = steps.sort_rows(x, x.new_empty((tokens, choices)).long(), 32)
+            steps.swiglu(x.new_empty((len(rows), 5760)), 1.702, 7.0, 1.0, True)
+            steps.sum_rows(rows, places, x.new_empty(places.shape), ends)
 
-    from mxfp4_mm.backends.triton import experts_kernels
-    from mxfp4_mm.target import ARCHITECTURES
-
-    driver = SimpleNamespace(
-        get_current_device=lambda: gpu,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget(*gpu),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    steps = TritonSteps(ARCHITECTURES["sm_90"] if gpu[0] == "cuda" else GFX950)
-    for tokens, choices in itertools.product((1, 16, 33, 4096), (1, 4, 16)):
-        x = torch.empty(tokens, 2880, dtype=torch.bfloat16, device="meta")
-        rows, ends, places = steps.sort_rows(
-            x, x.new_empty((tokens, choices), dtype=torch.int64), 32
-        )
-        steps.swiglu(x.new_empty((len(rows), 5760)), 1.702, 7.0, 1.0, True)
-        steps.sum_rows(rows, places, x.new_empty(places.shape), ends)
-    functions = [each for name, each in vars(experts_kernels).items() if name.endswith("_kernel")]
-    kernels = [kernel for each in functions for kernel in each.device_caches[gpu][0].values()]
+    kernels = {launch.compiled for launch in compile_for(target, launch_each)}
     assert len(kernels) == 5
     for kernel in kernels:
-        code = kernel.asm["ptx" if gpu[0] == "cuda" else "amdgcn"]
+        code = kernel.asm["ptx" if arch == "sm_90" else "amdgcn"]
         assert "atom" not in code.partition(".debug_")[0].replace("atomic_optimizer", "")
-        if (
-            gpu[0] == "cuda"
-        ):  # a load before the wait could see what the last kernel has not written
+        if arch == "sm_90":  # a load before the wait could see what is yet to be written
             assert code.index("griddepcontrol.wait") < code.index("ld.global")

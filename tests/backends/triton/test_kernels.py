@@ -22,8 +22,8 @@ from mxfp4_mm.backends.aiter.quantize import quantize_for_aiter
 from mxfp4_mm.backends.triton.backend import TritonBackend
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
 from mxfp4_mm.backends.triton.format import tl_quantize
-from mxfp4_mm.backends.triton.launch import describe_fused
-from mxfp4_mm.backends.triton.quantize import describe_quantize
+from mxfp4_mm.backends.triton.launch import launch
+from mxfp4_mm.backends.triton.quantize import quantize_shuffled
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import NAN_SCALE, quantize
 from mxfp4_mm.harness.inputs import make_inputs
@@ -32,7 +32,7 @@ from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.target import target_of
-from tests.helpers import GFX950, NVIDIA
+from tests.helpers import GFX950
 
 # No tile divides any side, and the scales have padding along both N and K.
 RAGGED = Shape(19, 176, 832)
@@ -79,11 +79,19 @@ def repair_interpreter():
         tensors = (self.to_tensor(part.copy(), inputs[0].dtype) for part in slices)
         return functools.reduce(self.combine_fn.fn, tensors)
 
+    def patch_tensor(tensor, scope, original=triton.runtime.interpreter._patch_lang_tensor):
+        """Triton 3.6 calls `int` on an array of one element, which numpy 2.4 refuses."""
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    triton.runtime.interpreter._patch_lang_tensor = patch_tensor
     ReduceOps.generic_reduce = generic_reduce
     fmul, dot = InterpreterBuilder.create_fmul, InterpreterBuilder.create_dot
     InterpreterBuilder.create_fmul = create_fmul
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
-    InterpreterBuilder.create_fp_trunc = lambda self, x, dtype: narrow(x)
+    InterpreterBuilder.create_fp_trunc = lambda self, x, dtype: (
+        narrow(x) if dtype.scalar == tl.bfloat16 else self.cast_impl(x, dtype)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +117,9 @@ def run(request):
 
 def fused(config, a, b_shuffle, b_scale_sh):
     shape = Shape(len(a), len(b_shuffle), a.shape[1])
-    gpu = target_of(a.device).capabilities
-    plan = describe_fused(shape, config or default_fused_config(shape, gpu), gpu)
-    return plan.run(a, b_shuffle, b_scale_sh)["out"]
+    problem = Problem(shape, target_of(a.device), Settings())
+    config = config or default_fused_config(shape, problem.target.capabilities)
+    return config.bind(problem)(a, b_shuffle, b_scale_sh)
 
 
 def two_stage(tile, a, b_shuffle, b_scale_sh):
@@ -120,8 +128,7 @@ def two_stage(tile, a, b_shuffle, b_scale_sh):
 
 
 def triton_quantize(a):
-    buffers = describe_quantize(*a.shape, target_of(a.device).capabilities).run(a)
-    return buffers["a_q"], buffers["a_scale_sh"]
+    return quantize_shuffled(a, target_of(a.device).capabilities)
 
 
 def operands(shape, seed=0, device="cpu"):
@@ -316,10 +323,8 @@ def test_offsets_near_2_to_the_31(once):
 
 def test_tiles_too_large_for_the_gpu_are_refused():
     class Oversized:
-        def __getitem__(self, grid):
+        def run(self, *arguments, **named):
             raise triton.OutOfResources(300_000, 232_448, "shared memory")
 
-    plan = describe_quantize(1, 64, NVIDIA)
-    plan = replace(plan, launches=(replace(plan.launches[0], kernel=Oversized()),))
     with pytest.raises(UnsupportedError, match=r"too large for the GPU.*shared memory"):
-        plan.run(torch.zeros(1, 64, dtype=torch.bfloat16))
+        launch(Oversized(), 1)

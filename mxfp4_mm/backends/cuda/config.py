@@ -1,0 +1,144 @@
+"""What each kernel's configuration owns: its refusal, its builds, its launches and its costs."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.layouts import ceil_div
+from mxfp4_mm.problem import ACTIVATIONS, Problem
+
+# How many values of M each launch remembers. Any other costs a few microseconds more.
+KEPT_SIZES = 16384
+
+# (stream, the packed `Arguments` of the kernel, and the grid's x, y and z)
+Launch = Callable[[int, bytes, int, int, int], None]
+# (stream, M, and the addresses of x, the codes, the scales, the bias or 0, the output, and a
+# stack's ends or 0)
+Multiply = Callable[..., None]
+
+
+# Each type's format and alignment. "N" is 64 bits, which Python packs much faster than "Q".
+_TYPES = {"pointer": ("N", 8), "u64": ("N", 8), "u32": ("I", 4), "TensorMap": ("128s", 64)}
+_TYPES["Stack"] = "NI4x", 8  # which takes two values: the address of the ends, and their number
+
+
+class Arguments:
+    """A kernel's `struct Arguments`, laid out as C++ does. Each line is a type and its fields."""
+
+    def __init__(self, *lines: str) -> None:
+        layout, widest, self.offsets = "", 1, {}
+        for kind, *names in map(str.split, lines):
+            code, alignment = _TYPES[kind]
+            for name in names:
+                layout += "x" * (-struct.calcsize(layout) % alignment)
+                self.offsets[name] = struct.calcsize(layout)
+                layout, widest = layout + code, max(widest, alignment)
+        packer = struct.Struct(layout + "x" * (-struct.calcsize(layout) % widest))
+        self.size, self.pack = packer.size, packer.pack
+
+
+class Build(NamedTuple):
+    """One compilation: `kernels/<name>.cu`, whose kernel is `mxfp4_<name>`, with these macros."""
+
+    name: str
+    arch: str
+    macros: tuple[tuple[str, int | str], ...]
+    threads: int  # of a block
+    shared_bytes: int
+    arguments: Arguments
+
+    @classmethod
+    def of(cls, name: str, problem: Problem, arguments: Arguments, **macros: Any) -> "Build":
+        """`macros` are in lower case, and include `threads` and `shared_bytes`."""
+        arch = problem.target.arch + "a" * problem.target.capabilities.warpgroup_matrix
+        named = ((key.upper(), int(v) if isinstance(v, bool) else v) for key, v in macros.items())
+        return cls(name, arch, tuple(named), macros["threads"], macros["shared_bytes"], arguments)
+
+
+def operand_macros(problem: Problem) -> dict[str, int]:
+    operation = problem.operation
+    macros = {"shuffled": operation.layout == "shuffled", "grouped": operation.grouped}
+    activations = ACTIVATIONS.index(operation.activations)  # as in quantize.cuh
+    return {**macros, "activations": activations, "half_x": operation.dtype == "float16"}
+
+
+class CudaConfig(ABC):
+    """Each kind is a frozen dataclass, whose fields tuning tables store by name."""
+
+    MAX_SHARED_BYTES = 227 * 1024
+    tile_m: int
+    tile_n: int
+    split: int
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why it would not give the right result, or None if it would."""
+        gpu = problem.target.capabilities
+        if self.split > 1 and not gpu.clusters:
+            return "a split of K needs clusters"
+        if problem.operation.activations == "fp8" and not gpu.fp8_conversion:
+            return "FP8 activations need the GPU's conversion"
+        return None
+
+    def for_k(self, k: int) -> "CudaConfig":
+        """The variant as it is best set for this K."""
+        return self
+
+    def spills(self, problem: Problem) -> bool:
+        """Whether the assembler would have to spill, or to serialize the kernel's wgmma."""
+        return False
+
+    @abstractmethod
+    def builds(self, problem: Problem) -> list[Build]:
+        """The kernels of one call, in the order of their launches."""
+
+    @abstractmethod
+    def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
+        """The call for any M, from the launch of each build."""
+
+    @abstractmethod
+    def step_of(self, problem: Problem) -> int:
+        """How much of K a block takes at a time."""
+
+    def blocks_along(self, n: int) -> int:
+        return ceil_div(n, self.tile_n) * self.split
+
+    def own_costs(self, rows: float, row_tiles: float, waves: int, k: float) -> dict[str, float]:
+        """Terms of the estimate that differ by kernel. The first two count for each weight."""
+        # The first wave reads from memory what later ones find in L2. The unused part of a tall
+        # tile is multiplied all the same.
+        unused = max(row_tiles - rows / self.tile_m, 0) if self.tile_m > 64 else 0
+        return {"first_waves": min(waves, 2), "block_k": k, "unused_rows": k * unused}
+
+    def _require_room(self, shared_bytes: int) -> None:
+        if shared_bytes > self.MAX_SHARED_BYTES:
+            raise InputError(
+                f"{self!r}: expected at most {self.MAX_SHARED_BYTES} bytes of shared memory, "
+                f"got {shared_bytes}"
+            )
+
+    def _format_macros(self, problem: Problem, is_prepared: bool) -> dict[str, int]:
+        """x is prepared if a launch before has made it the bf16 values to multiply."""
+        macros = operand_macros(problem) | {"aligned_n": problem.shape.n % 4 == 0}
+        macros["half_out"] = macros["half_x"]
+        return macros | ({"activations": 0, "half_x": False} if is_prepared else {})
+
+    def _wgmma_macros(self) -> dict[str, str]:
+        """See ptx/mma.cuh."""
+        sums = self.tile_m // 2
+        numbers = [f"%{i}" for i in range(sums + 5)]
+        outputs, weights = ",".join(numbers[:sums]), ",".join(numbers[sums:-1])
+        return {
+            "sum_operands": ",".join(f"SUM({i})" for i in range(sums)),
+            "wgmma_operands": f"{{{outputs}}},{{{weights}}},{numbers[-1]}",
+        }
+
+    def _column_grid(self, n: int) -> tuple[int, int]:
+        """Tiles along N take a grid's y and z, because its y alone would stop at 65,535."""
+        columns = ceil_div(n, self.tile_n)
+        return min(columns, 32768), ceil_div(columns, 32768)
+
+    def _most_row_tiles(self, m: int, groups: int) -> int:
+        """Each group may end in a tile that is partly empty, and so may the rows of no group."""
+        return (m + min(groups + 1, m) * (self.tile_m - 1)) // self.tile_m

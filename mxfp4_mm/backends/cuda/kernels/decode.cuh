@@ -1,0 +1,114 @@
+// Weights, from E2M1 codes and scale bytes to the exact operands of the tensor cores.
+#pragma once
+#include "numbers.cuh"
+
+// ---- To bf16, in any order ----
+//
+// The order of K inside a dot product is free if both operands agree. Here eight consecutive values
+// become the pairs (0, 4), (1, 5), (2, 6), (3, 7), because that is how nibbles 16 bits apart fall
+// out of a word.
+
+// Bits 15 and 11 of each half from `signs`, and the others from `magnitudes`.
+DEVICE u32 merge_signs(u32 magnitudes, u32 signs) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, 0x88008800, 0xD8;" : "=r"(d) : "r"(magnitudes), "r"(signs));
+  return d;
+}
+
+// Under this scale byte, 2^126 times the scale fits a bf16, so decoding takes one multiply.
+// Code compiled with ANY_RANGE takes two and is right for every byte. The results are the same.
+constexpr u32 LARGE_SCALE = 128;
+
+// What `decode_word` multiplies by, from a scale byte in each half.
+template <bool ANY_RANGE>
+DEVICE u32 decode_factors(u32 bytes) {
+  if (!ANY_RANGE) return bytes * 128 + 126 * 128 * BOTH;
+  const u32 power = __vmaxu2(bytes * 128, 0x40 * BOTH);  // byte 0 is the subnormal 2^-127
+  return fma2(power, 0, power);                          // byte 255: infinity becomes NaN
+}
+
+// With its sign at bit 15 and its other three bits at 8..6, an E2M1 code is the bf16 of its value
+// times 2^-126. Two codes of each half are spread out at once, four bits apart.
+template <bool ANY_RANGE>
+DEVICE void decode_word(u32 word, u32 factor, u32 (&pairs)[4]) {
+  const u32 spread[2] = {merge_signs(word << 2, word << 8), merge_signs(word >> 6, word)};
+  UNROLL for (int p = 0; p < 4; ++p) {
+    const u32 pair = spread[p / 2] << (p % 2 ? 0 : 4) & 0x81C0 * BOTH;
+    pairs[p] = mul2(ANY_RANGE ? mul2(pair, power_of_two(126)) : pair, factor);
+  }
+}
+
+// Pair `p` of the eight consecutive activations in `x[0..3]`, in the order of `decode_word`.
+DEVICE u32 pair_of(const u32* x, int p) {
+  return __byte_perm(x[p / 2], x[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+}
+
+// ---- To bf16, in the order of K ----
+//
+// This costs more, but lets wgmma read activations exactly as they lie in global memory. A table
+// turns each code into the bf16 of 0.75 + value / 32, and one fused multiply-add removes the 0.75
+// and applies the scale. The factor 1 / 32 stays, since it keeps all 256 scale bytes within bf16.
+
+constexpr float ORDERED_GAIN = 32;
+
+// The scale and -0.75 times the scale, for two blocks.
+struct ScalePair {
+  u32 factors, offsets;
+
+  ScalePair() = default;
+  // Each half of `bytes` holds a scale byte. Byte 0 is a subnormal. Byte 255 becomes infinity, and
+  // then NaN in the multiply-add.
+  DEVICE explicit ScalePair(u32 bytes)
+      : factors(__vmaxu2(bytes * 128, 0x40 * BOTH)), offsets(mul2(factors, 0xBF40 * BOTH)) {}
+};
+
+// A code's sign makes `prmt` return zero, so one table serves the positive codes, and a reversed
+// one serves the complements of the negative codes. The complement is written as a multiply-add to
+// keep it off the integer pipe, which is the busiest.
+struct OrderedDecoder {
+  u32 positive = in_register(0x4C484440), negative = in_register(0x30282010);
+  u32 exponent = in_register(0x3F), minus_one = in_register(~0u);
+
+  // Decode the four codes in the low half of `codes`, with scale `half` of `scales`.
+  DEVICE void decode(u32 codes, const ScalePair& scales, int half, u32* pairs) const {
+    const u32 mantissas = prmt(positive, 0x70605850, codes) +
+                          prmt(negative, 0x403C3834, codes * minus_one + minus_one);
+    UNROLL for (int p = 0; p < 2; ++p) {
+      pairs[p] = fma2(prmt(mantissas, exponent, p ? 0x4342 : 0x4140),
+                      both_halves(scales.factors, half), both_halves(scales.offsets, half));
+    }
+  }
+};
+
+// ---- To 8 bits ----
+//
+// All blocks of a weight row share one power of two, set by the row's base scale byte. A block is
+// exact if its own scale byte is between the base and SPAN above it.
+
+template <bool INTEGER>
+struct ByteFormat {
+  static constexpr int SPAN = INTEGER ? 3 : 11;
+  // A decoded byte of 1 stands for 2^EXPONENT times the base scale.
+  static constexpr int EXPONENT = INTEGER ? -1 : 5;
+
+  // The eight magnitudes of a block, as int8 or e4m3.
+  static DEVICE uint2 table(int scale, int base) {
+    const u32 shift = __viaddmin_s32_relu(scale, -base, SPAN);
+    if (INTEGER) return {0x03020100u << shift, 0x0C080604u << shift};
+    return {0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808};
+  }
+
+  static DEVICE void decode(u32 word, uint2 table, u32 (&quads)[2]) {
+    constexpr u32 SIGNS = 0x80808080;
+    UNROLL for (int q = 0; q < 2; ++q) {
+      if (INTEGER) {
+        const u32 positive = prmt(table.x, table.y, word >> 16 * q);
+        const u32 negative = prmt(table.x, table.y, (word ^ 0x88888888) >> 16 * q);
+        quads[q] = (SIGNS + positive - negative) ^ SIGNS;  // SIGNS stops borrows between bytes
+      } else {
+        const u32 magnitudes = prmt(table.x, table.y, (word & 0x77777777) >> 16 * q);
+        quads[q] = magnitudes | prmt(word << 4, word, q ? 0x7362 : 0x5140) & SIGNS;
+      }
+    }
+  }
+};

@@ -1,0 +1,84 @@
+// What the roles of `tiled.cu` agree on: the warps and the layout of shared memory.
+#pragma once
+#include "quantize.cuh"
+
+// ---- Warps ----
+
+// A warpgroup multiplies SLABS slabs of 64 weight rows. A team is a set of K-split warpgroups: each
+// of the TEAMS teams covers the whole tile, for its own part of every stage's K.
+constexpr u32 TEAM_WARPS = TILE_N / SLABS / 16, CONSUMER_WARPS = TEAMS * TEAM_WARPS;
+constexpr u32 CONSUMER_THREADS = 32 * CONSUMER_WARPS;
+constexpr u32 ACC_REGS = TILE_M / 2;  // accumulators of one slab, in each lane
+constexpr u32 CLUSTER = SPLIT * MULTICAST;
+// Whether several warps hold partial sums of each result. If so, a block computes only one tile.
+constexpr bool EXCHANGE = SPLIT * TEAMS > 1;
+
+// ---- Shared memory ----
+
+// A panel is 128 values along K. A box is what one TMA load brings of x: 128 bytes of each row.
+constexpr u32 X_BOX_BYTES = TILE_M * 128, CODE_PANEL_BYTES = TILE_N * 64;
+
+// Scales come in chunks of 16 for each row. Unaligned rows are copied as five aligned words.
+constexpr bool UNALIGNED_SCALES = RAGGED_K && !SHUFFLED;
+constexpr u32 SCALE_PITCH = UNALIGNED_SCALES ? 20 : 16, CHUNK_BYTES = TILE_N * SCALE_PITCH;
+
+// All that depends on the width of the tensor cores' operands, which is 8 or 16 bits.
+template <u32 BITS>
+struct Geometry {
+  static constexpr bool INTEGER = BITS == 8 && ACTIVATIONS == MXFP4;
+  static constexpr u32 STEP = BITS == 8 ? STEP_8 : STEP_16;
+  static constexpr u32 STAGES = BITS == 8 ? STAGES_8 : STAGES_16;
+
+  // A stage holds PANELS panels of x and of codes.
+  static constexpr u32 PANELS = STEP / 128, TEAM_PANELS = PANELS / TEAMS;
+  static constexpr u32 X_BOXES = PANELS * BITS / 8, X_BYTES = X_BOXES * X_BOX_BYTES;
+  static constexpr u32 STAGE_BYTES = X_BYTES + PANELS * CODE_PANEL_BYTES;
+
+  // A chunk of scales comes with the first stage that needs it. It serves at least one stage, so a
+  // ring of STAGES chunks needs no barriers of its own.
+  static constexpr u32 CHUNK_STEPS = 512 / STEP;
+
+  // On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors. They are
+  // copied eight at a time, and the rows of a group can begin anywhere among the first eight.
+  static constexpr u32 FACTOR_BYTES = BITS == 8 ? (TILE_M + 8 * GROUPED) * 2 : 0;
+
+  // Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and
+  // EMPTY when the consumers have finished with it. SUMMED says that other blocks' partial sums
+  // have arrived.
+  static constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
+  static constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES;
+  static constexpr u32 CONVERTED = FULL + STAGES * 8, EMPTY = CONVERTED + STAGES * 8;
+  static constexpr u32 SUMMED = EMPTY + STAGES * 8;
+  static_assert(SUMMED + 8 <= SHARED_BYTES);
+};
+
+// One role's place in the rings, which run on from one tile to the next.
+template <u32 BITS>
+struct Ring {
+  using G = Geometry<BITS>;
+  u32 base;  // of shared memory
+  u32 stage = 0, parity = 0, chunk = G::STAGES - 1;
+
+  DEVICE u32 barrier(u32 kind) const { return base + kind + stage * 8; }
+  DEVICE u32 x() const { return base + stage * G::STAGE_BYTES; }
+  DEVICE u32 codes() const { return x() + G::X_BYTES; }
+  DEVICE u32 scales() const { return base + G::CHUNKS + chunk * CHUNK_BYTES; }
+
+  DEVICE void next_stage() {
+    if (++stage == G::STAGES) stage = 0, parity ^= 1;
+  }
+
+  // Move to the next chunk of scales if `step` begins one, and say so.
+  DEVICE bool next_chunk(u32 step, u32 first_step) {
+    const bool begins = step % G::CHUNK_STEPS == 0 || step == first_step;
+    if (begins && ++chunk == G::STAGES) chunk = 0;
+    return begins;
+  }
+};
+
+// Lane (g, t) holds weight rows 2 g and 2 g + 1 of its warp's 16, so that its results are
+// neighbours in the output. Half of the lanes swap the two, which avoids bank conflicts.
+DEVICE u32 swaps_rows(u32 lane) {
+  return (lane / 4 ^ lane / 16) % 2;
+}
+DEVICE u32 weight_row(u32 lane, u32 half) { return lane / 4 * 2 + (half ^ swaps_rows(lane)); }

@@ -1,0 +1,1 @@
+"""The public calls, and the torch.library operators behind them."""
