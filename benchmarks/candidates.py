@@ -112,8 +112,9 @@ CANDIDATES: dict[str, list[CudaConfig]] = {
         *_SIXTEEN_BITS,
         # More heights, so that some tile fills the last wave.
         *(TiledConfig(m, 128, multicast=2) for m in (208, 240)),
-        *(TiledConfig(m, 128) for m in (144, 160, 176, 192, 208, 224, 256)),
+        *(TiledConfig(m, 128) for m in (144, 152, 160, 176, 192, 208, 224, 256)),
         *(TiledConfig(m, 192) for m in (128, 144)),
+        TiledConfig(128, 256, slabs=2),
     ],
     "bf16": [*_STANDARD],
     "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],

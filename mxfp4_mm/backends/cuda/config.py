@@ -20,7 +20,7 @@ Multiply = Callable[..., None]
 
 
 # Each type's format and alignment. "N" is 64 bits, which Python packs much faster than "Q".
-_TYPES = {"pointer": ("N", 8), "u64": ("N", 8), "u32": ("I", 4), "TensorMap": ("128s", 64)}
+_TYPES = {"pointer": ("N", 8), "u32": ("I", 4), "TensorMap": ("128s", 64)}
 _TYPES["Stack"] = "NI4x", 8  # which takes two values: the address of the ends, and their number
 
 

@@ -8,29 +8,29 @@ from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
 
-_TO_BF16 = Arguments("pointer x quantized", "u64 words")
+_TO_BF16 = Arguments("pointer x quantized", "u32 m row_words")
 _TO_8_BITS = Arguments(
     "pointer x codes scales quantized row_factors bases range_scan", "u32 m n", "Stack stack"
 )
-_BLOCK = {"threads": 256, "shared_bytes": 0}
 
 
 def build_to_bf16(problem: Problem) -> Build:
     k = problem.shape.k if problem.operation.activations == "fp8" else 32  # MXFP4 needs no rows
     macros = {name: operand_macros(problem)[name] for name in ("activations", "half_x")}
-    return Build.of("quantize_a", problem, _TO_BF16, k=k, **macros, **_BLOCK)
+    return Build.of("quantize_a", problem, _TO_BF16, k=k, threads=256, shared_bytes=0, **macros)
 
 
 def after_bf16(problem: Problem, quantize: Launch, then: Multiply) -> Multiply:
     k, by_rows, pack = problem.shape.k, problem.operation.activations == "fp8", _TO_BF16.pack
+    panels = ceil_div(k, 128)  # of which a block takes 16 for MXFP4
 
     def multiply(
         stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
     ) -> None:
-        words = m * k // 8
-        quantized = borrow_on_gpu(16 * words, stream)
+        grid = m if by_rows else -(-m * panels // 16)
+        quantized = borrow_on_gpu(256 * panels * m, stream)
         try:
-            quantize(stream, pack(x, quantized, words), m if by_rows else -(-words // 256), 1, 1)
+            quantize(stream, pack(x, quantized, m, k // 8), grid, 1, 1)
             then(stream, m, quantized, codes, scales, bias, out, ends)
         finally:
             give_back_on_gpu(quantized)
@@ -50,7 +50,7 @@ def eight_bit_row_bytes(k: int) -> int:
 
 def build_to_8_bits(problem: Problem) -> Build:
     macros = operand_macros(problem) | {"k": problem.shape.k, "scan_rows": _scan_rows(problem)}
-    return Build.of("quantize_8bit", problem, _TO_8_BITS, **macros, **_BLOCK)
+    return Build.of("quantize_8bit", problem, _TO_8_BITS, threads=256, shared_bytes=0, **macros)
 
 
 def after_8_bits(problem: Problem, quantize: Launch, then: Multiply) -> Multiply:

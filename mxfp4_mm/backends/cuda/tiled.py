@@ -116,6 +116,10 @@ class TiledConfig(CudaConfig):
     def blocks_along(self, n: int) -> int:
         return ceil_div(n, self.tile_n * self.multicast) * self.cluster
 
+    def _reorders(self, problem: Problem) -> bool:
+        """Whether x comes from `quantize_a.cu` in whole panels, in the cheaper decoding's order."""
+        return self.bits == 16 and problem.operation.activations == "mxfp4" and not self.converters
+
     def _share_registers(self, converters: int, problem: Problem) -> dict[str, int]:
         """The block's warps, the length of a batch, and the registers of each role.
 
@@ -171,6 +175,7 @@ class TiledConfig(CudaConfig):
             step_16=wide.step,
             stages_16=wide_stages,
             ragged_k=ragged,
+            reordered_x=self._reorders(problem),
             **registers,
             **formats,
             **self._wgmma_macros(),
@@ -196,7 +201,8 @@ class TiledConfig(CudaConfig):
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
         (_, n, k), groups, launch = problem.shape, problem.operation.stacked, launches[-1]
-        row_bytes = 2 * k if self.bits == 16 else quantize.eight_bit_row_bytes(k)
+        row_bytes = 2 * round_up(k, 128 if self._reorders(problem) else 1)
+        row_bytes = row_bytes if self.bits == 16 else quantize.eight_bit_row_bytes(k)
         codes_map, pack, blocks = map_encoder(self._code_panels(problem)), _ARGUMENTS.pack, k // 32
         resident = max(problem.target.compute_units // self.cluster, 1) * self.cluster
 

@@ -31,7 +31,7 @@ def best(product, m):
         ("task", (4, 2880, 512), "direct 8x16"),
         ("task", (16, 2112, 7168), "direct 16x32 split 2"),
         ("task", (32, 4096, 512), "direct 16x32"),
-        ("task", (32, 2880, 512), "direct 16x32"),
+        ("task", (32, 2880, 512), "direct 16x16"),
         ("task", (64, 7168, 2048), "pipelined 64x128 split 2"),
         ("task", (256, 3072, 1536), "pipelined 64x192 split 2"),
         ("task", (128, 4096, 4096), "tiled 128x64 split 2"),

@@ -96,6 +96,7 @@ def values_under_each_scale():
         ("task", DirectConfig(16, 32, 8)),
         ("task", PipelinedConfig(64, 192, 2, 1, 8, 128, 6)),
         ("task", EIGHT_BITS),
+        ("task", TiledConfig(256, 128, multicast=2)),
         ("mxfp4", DirectConfig(8, 32, 8)),
         ("mxfp4", TiledConfig(128, 128)),
         ("mxfp4", TiledConfig(16, 192, converters=3, step=256)),
@@ -259,9 +260,22 @@ def test_outliers_keep_the_tasks_tolerance_at_large_m():
 def test_a_call_keeps_nothing_and_borrows_about_the_size_of_a(shape):
     inputs = operands(*shape)
     before = torch.cuda.memory_allocated()
+    gemm(*inputs)  # which may check a new binary, on operands of its own
     torch.cuda.reset_peak_memory_stats()
     for _ in range(50):
         gemm(*inputs)
     assert torch.cuda.memory_allocated() == before
     a_and_c = 2 * shape.m * (shape.k + shape.n)
     assert torch.cuda.max_memory_allocated() - before < a_and_c + 2**21
+
+
+@pytest.mark.parametrize("mode", ["task", "bf16", "mxfp4"])
+def test_the_tiled_kernel_is_exact_at_every_scale_byte(mode):
+    """Row s of the weight has scale byte s, and x picks out each of its values, scaled back."""
+    case = random_case(product_of(mode, 256, 192), 192)._replace(bias=None)
+    case.scales[:] = torch.arange(256, device="cuda")[:, None]
+    for power, rows in ((60, slice(0, 128)), (-60, slice(128, 256))):
+        case.x.copy_(torch.eye(192) * 2.0**power)
+        expected = case.exact_operands()[1].T[:, rows] * 2.0**power
+        result = case.run(TiledConfig(128, 128))[:, rows].double()
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)

@@ -25,9 +25,9 @@ def launches(monkeypatch):
     def launcher(build, target):
         def launch(stream, packed, *grid):
             fields = {
-                name: struct.unpack_from("I" if name in ("m", "n", "blocks") else "Q", packed, at)[
-                    0
-                ]
+                name: struct.unpack_from(
+                    "I" if name in ("m", "n", "blocks", "row_words") else "Q", packed, at
+                )[0]
                 for name, at in build.arguments.offsets.items()
             }
             seen.append((build.name, dict(build.macros), fields))

@@ -51,6 +51,17 @@ DEVICE u32 pair_of(const u32* x, int p) {
 
 constexpr float ORDERED_GAIN = 32;
 
+// The same gain for `decode_word`, whose one multiply then serves scale bytes up to MOST. A larger
+// scale leaves a rest for a second multiply.
+struct SplitScale {
+  static constexpr u32 MOST = 133;
+
+  static DEVICE u32 first(u32 byte) { return (min(byte, MOST) + 254 - MOST) * 128 * BOTH; }
+  static DEVICE u32 rest(u32 byte) {
+    return byte == 255 ? NAN_PAIR : (max(byte, MOST) - MOST + 127) * 128 * BOTH;
+  }
+};
+
 // The scale and -0.75 times the scale, for two blocks.
 struct ScalePair {
   u32 factors, offsets;

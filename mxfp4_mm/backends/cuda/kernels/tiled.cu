@@ -28,6 +28,7 @@
 //   CONSUMER_REGISTERS  Registers of a consumer thread, or 0 to leave all threads equal shares.
 //   PRODUCER_REGISTERS  Registers of each other thread, if the shares are not equal.
 //   ACTIVATIONS         What x is quantized to: BF16 (nothing), FP8 or MXFP4, as in quantize.cuh.
+//   REORDERED_X         Whether `quantize_a.cu` has put x in the order of the cheaper decoding.
 //   SHUFFLED            Whether the weight has the task's shuffled layout, or the standard one.
 //   GROUPED             Whether the weight is a stack, with a group of rows of x for each matrix.
 //   HALF_X              Whether x is fp16, or else bf16.

@@ -66,9 +66,9 @@ struct Consumer {
   const Arguments& args;
   u32 warp, lane, team;
   u32 first_row;  // of this warp's first slab, within the tile
-  // Where this lane's two rows are, within a stage and a chunk. With 8 bits, lane t decodes all of
-  // block t of a panel. With 16, it decodes byte t of each word of every block.
-  static constexpr u32 OWN_BLOCKS = BITS == 8 ? 1 : 4;
+  // Where this lane's two rows are, within a stage and a chunk. If x has been reordered to match,
+  // lane t decodes all of block t of a panel. If not, it decodes byte t of every word.
+  static constexpr u32 OWN_BLOCKS = BITS == 8 || REORDERED_X ? 1 : 4;
   u32 codes_at[2][OWN_BLOCKS], scales_at[2], own_bytes;
   OrderedDecoder decoder;
 
@@ -87,7 +87,7 @@ struct Consumer {
     find_scales(0);
   }
 
-  DEVICE u32 first_block() const { return BITS == 8 ? lane % 4 : 0; }
+  DEVICE u32 first_block() const { return OWN_BLOCKS == 1 ? lane % 4 : 0; }
 
   // A row of scales keeps its place within a word, which depends on the rows before it in a stack.
   DEVICE void find_scales(u32 rows_before) {
@@ -173,6 +173,55 @@ struct Consumer {
     }
   }
 
+  // The same with the cheaper decoding. Instruction 2 p + j of a panel takes pair p of words 2 j
+  // and 2 j + 1 of each of its four blocks. `quantize_a.cu` orders x to match.
+  template <class Before>
+  DEVICE void multiply_reordered(const Ring<BITS>& ring, u32 first_panel, Accumulators<BITS>& acc,
+                                 Before before_batch) const {
+    const u64 x = x_start(ring);
+    UNROLL for (u32 panel = 0; panel < G::TEAM_PANELS; ++panel) {
+      alignas(16) u32 codes[SLABS * 2][4];
+      u32 scales[SLABS * 2], top = 0;
+      UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
+        scales[row] = ld_shared_u8(scale_address(ring, first_panel + panel, row / 2, row % 2));
+        reinterpret_cast<uint4&>(codes[row]) = load_codes(ring, panel, 0, row / 2, row % 2);
+        top = max(top, scales[row]);
+      }
+      const bool has_large_scale = __any_sync(ALL_LANES, top > SplitScale::MOST);
+      UNROLL for (u32 first = 0; first < 4; first += BATCH) {
+        before_batch((4 * panel + first) / BATCH);
+        u32 w[SLABS * 2][BATCH * 4];
+        UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
+          UNROLL for (u32 i = 0; i < BATCH * 4; ++i) {
+            const u32 unit = first + i / 4;
+            u32 pairs[4];
+            decode_word<false>(codes[row][unit / 2 * 2 + i % 2], SplitScale::first(scales[row]),
+                               pairs);
+            w[row][i] = pairs[unit % 2 * 2 + i / 2 % 2];
+          }
+        }
+        if (RARELY(has_large_scale)) {
+          // Past K the codes are zero, but padding that reads as NaN would still get through.
+          const bool inside = !RAGGED_K || (first_panel + panel) * 4 + lane % 4 < args.blocks;
+          UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
+            UNROLL for (u32& pair : w[row])
+              pair = mul2(pair, SplitScale::rest(inside ? scales[row] : 0));
+          }
+        }
+        UNROLL for (u32 i = 0; i < SLABS * 2 * BATCH * 4; ++i)
+          pin(w[i / (BATCH * 4)][i % (BATCH * 4)]);
+        wgmma_fence();
+        UNROLL for (u32 i = 0; i < BATCH * 2; ++i) {
+          const u32 unit = first + i / 2, number = 2 * (unit % 2 * 2 + i % 2) + unit / 2;
+          const u64 at = x + ((panel * 2 + number / 4) * (X_BOX_BYTES / 16) + number % 4 * 2);
+          UNROLL for (u32 s = 0; s < SLABS; ++s)
+            wgmma<BITS>(acc[s], w[2 * s] + 2 * i, w[2 * s + 1] + 2 * i, at);
+        }
+        wgmma_commit();
+      }
+    }
+  }
+
   // Instruction j of a panel takes word j of each of its four blocks. `quantize_8bit.cu` orders x
   // to match.
   template <class Before>
@@ -233,7 +282,9 @@ struct Consumer {
         if (number == 1) release(unreleased, step != first);
       };
       const u32 first_panel = step * G::PANELS + team * G::TEAM_PANELS;
-      if constexpr (BITS == 16) {
+      if constexpr (BITS == 16 && REORDERED_X) {
+        multiply_reordered(ring, first_panel, acc, before_batch);
+      } else if constexpr (BITS == 16) {
         multiply_16(ring, first_panel, acc, before_batch);
       } else {
         multiply_8(ring, first_panel, bases, acc, before_batch);
