@@ -1,19 +1,23 @@
 """`convert`: swapping a model's linear layers and stacked experts for MXFP4 ones, in place."""
 
+import copy
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from mxfp4_mm.backends.base import is_installed
-from mxfp4_mm.errors import InputError
+from mxfp4_mm.errors import InputError, UnsupportedError
+from mxfp4_mm.experts import MXFP4Experts
 from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layer import MXFP4Linear, has_hooks, linear_fault
 from mxfp4_mm.models.readers import weight_reader
@@ -24,6 +28,20 @@ from mxfp4_mm.weight import MXFP4Weight
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 _OUTPUT_NAMES = ("lm_head", "head", "classifier", "score", "output", "qa_outputs")
+FORMATS = "quark", "compressed-tensors"
+NOT_FINITE = "its weight holds NaN or infinity"
+# The layers that serving engines run as one, by their name for it.
+FUSED_LAYERS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value"),
+    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+}
+
+
+def some(names: Iterable[str]) -> str:
+    first, *others = names
+    return first + f" and {len(others)} more" * bool(others)
 
 
 @dataclass
@@ -41,13 +59,23 @@ class Conversion:
         lines = [
             f"Converted {len(self.converted)} layers, saving {self.bytes_saved / 2**20:,.1f} MiB."
         ]
-        for reason, (first, *others) in by_reason.items():
-            lines.append(f"Left {first}{f' and {len(others)} more' * bool(others)}: {reason}.")
+        lines += [f"Left {some(names)}: {reason}." for reason, names in by_reason.items()]
         return "\n".join(lines)
 
 
 def has_transformers_5() -> bool:
-    return is_installed("transformers") and int(version("transformers").split(".")[0]) >= 5
+    return bool(find_spec("transformers")) and int(version("transformers").split(".")[0]) >= 5
+
+
+def require_transformers_5(what: str) -> None:
+    if not has_transformers_5():
+        raise UnsupportedError(f"{what} needs transformers 5: the `models` extra has it")
+
+
+def require_options(activations: str, format: str | None) -> None:
+    require_activations(activations)
+    if format not in (None, *FORMATS):
+        raise InputError(f"format: expected one of {list(FORMATS)}, got {format!r}")
 
 
 def conv1d_type() -> Any:
@@ -63,6 +91,26 @@ def linear_layers(model: nn.Module) -> list[str]:
 def stacked_experts(model: nn.Module) -> list[str]:
     modules = model.named_modules(remove_duplicate=False)
     return [name for name, module in modules if has_stacked_experts(name, module)]
+
+
+def mxfp4_layers(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: each for name, each in modules if isinstance(each, MXFP4Linear | MXFP4Experts)}
+
+
+def warn_of_unalike_layers(model: nn.Module) -> None:
+    modes = {name: layer.activations for name, layer in mxfp4_layers(model).items()}
+    groups = defaultdict(list)
+    for name in sorted({*linear_layers(model), *modes}):
+        parent, _, own = name.rpartition(".")
+        for fused in (fused for fused, parts in FUSED_LAYERS.items() if own in parts):
+            groups[parent, fused].append(name)
+    if unalike := [names for names in groups.values() if len({*map(modes.get, names)}) > 1]:
+        warnings.warn(
+            f"{', '.join(unalike[0])} are converted unalike. vLLM and SGLang fuse such layers, "
+            "and refuse them unless all or none are MXFP4, with the same activations.",
+            stacklevel=1,
+        )
 
 
 def _output_layers(model: nn.Module, layers: list[str]) -> set[str]:
@@ -84,30 +132,46 @@ def _tied_layers(model: nn.Module, layers: list[str]) -> set[str]:
 
     uses = Counter(place(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
     own = {name: model.get_submodule(name).parameters(recurse=False) for name in layers}
-    return {name for name in layers if any(uses[place(tensor)] > 1 for tensor in own[name])}
+    tied = {name for name in layers if any(uses[place(tensor)] > 1 for tensor in own[name])}
+    if any(tensor.is_meta for tensor in model.parameters()):  # transformers ties after loading
+        for pair in getattr(model, "all_tied_weights_keys", {}).items():
+            tied |= {key.rpartition(".")[0] for key in pair} & {*layers}
+    return tied
 
 
-def _skipped(model: nn.Module, layers: list[str], skip: Skip) -> set[str]:
+def _skipped(model: nn.Module, layers: list[str], earlier: list[str], skip: Skip) -> set[str]:
     if callable(skip):
         return {name for name in layers if skip(name, model.get_submodule(name))}
     found = set()
     for pattern in [skip] if isinstance(skip, str) else skip or ():
-        matches = {name for name in layers if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        matches = {name for name in layers + earlier if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
             raise InputError(f"skip: {pattern!r} names no linear layer or experts of this model")
         found |= matches
     return found
 
 
+def _with_small_weights(layer: nn.Linear) -> nn.Linear:
+    """So that the forward of a subclass can be tried before its own weight is loaded."""
+    trial = copy.copy(layer)
+    trial._parameters = dict(nn.Linear(BLOCK, BLOCK, layer.bias is not None, "cpu")._parameters)
+    trial.in_features = trial.out_features = BLOCK
+    return trial
+
+
 def unsafe_reason(model: nn.Module, name: str) -> str | None:
     """Why replacing this layer could change what the model computes, beyond the rounding."""
-    layer = model.get_submodule(name)
+    layer: Any = model.get_submodule(name)
     if has_hooks(layer) or hasattr(layer, "parametrizations"):
         return "it has hooks or parametrizations, which a new layer would lack"
     if hasattr(layer, "_hf_hook") and layer.weight.is_meta:
         return "its weight is offloaded"
-    if fault := linear_fault(layer, nn.Linear if isinstance(layer, nn.Linear) else conv1d_type()):
-        return fault
+    base = nn.Linear if isinstance(layer, nn.Linear) else conv1d_type()
+    if base is nn.Linear and type(layer).forward is not base.forward and layer.weight.is_meta:
+        layer = _with_small_weights(layer)
+    with torch.device("cpu"):
+        if fault := linear_fault(layer, base):
+            return fault
     if reader := weight_reader(model, name):
         return f"{reader} reads its weight"
     return None
@@ -142,14 +206,23 @@ def float_matrix(layer: Any) -> Any:
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
 
-def quantized_linear(layer: Any, activations: str) -> MXFP4Linear:
+def _quantized_linear(layer: Any, activations: str) -> MXFP4Linear:
     weight = MXFP4Weight.from_float(float_matrix(layer))
     new = MXFP4Linear.from_weight(weight, layer.bias, activations=activations)
     new.replaces_conv1d = not isinstance(layer, nn.Linear)
     return new
 
 
-def _size(module: nn.Module) -> int:
+def quantized(layer: Any, activations: str) -> Any:
+    """The MXFP4 layer for a linear one or for stacked experts, or None if it is not finite."""
+    is_linear = isinstance(layer, (nn.Linear, conv1d_type()))
+    try:
+        return (_quantized_linear if is_linear else quantized_experts)(layer, activations)
+    except InputError:
+        return None
+
+
+def size_of(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in module.parameters())
 
 
@@ -166,7 +239,12 @@ def replace_layer(model: nn.Module, name: str, new: nn.Module) -> None:
 
 
 def convert(
-    model: nn.Module, *, activations: str = "bf16", skip: Skip = None, progress: bool = True
+    model: nn.Module,
+    *,
+    activations: str = "bf16",
+    skip: Skip = None,
+    format: str | None = None,
+    progress: bool = True,
 ) -> Conversion:
     """Round `nn.Linear`, `Conv1D` and stacked experts to MXFP4, a layer at a time and in place.
 
@@ -176,6 +254,8 @@ def convert(
         activations: what the new layers round their inputs to: "bf16", "fp8" or "mxfp4".
         skip: more layers to leave. Each is a part of a name, such as "down_proj", "layers.0" or
             "*_attn". It may also be a function of a layer's name and the layer.
+        format: what `save_pretrained` then writes: "quark" or "compressed-tensors". None keeps
+            an earlier choice, and is "quark" if there was none.
         progress: whether to show a bar on stderr.
     """
     if not isinstance(model, nn.Module) or "" in (
@@ -186,21 +266,27 @@ def convert(
             f"model: expected a module that holds layers, got {type(model).__name__}; "
             "MXFP4Linear.from_linear takes one layer"
         )
-    require_activations(activations)
-    names = [*layers, *stacks]
+    require_options(activations, format)
+    names, earlier = [*layers, *stacks], mxfp4_layers(model)
     known = {name: "the model keeps it in float32" for name in names if _is_kept_wide(model, name)}
     known |= dict.fromkeys(_tied_layers(model, names), "its weight or its bias is tied")
     known |= dict.fromkeys(_output_layers(model, layers), "it is the output layer")
-    known |= dict.fromkeys(_skipped(model, names, skip), "`skip` names it")
+    known |= dict.fromkeys(_skipped(model, names, [*earlier], skip), "`skip` names it")
     hub = sys.modules.get("transformers.modeling_utils")
-    if hub and has_transformers_5():
-        from mxfp4_mm.models.quantizer import make_savable
+    wholes = [each for each in model.modules() if hub and isinstance(each, hub.PreTrainedModel)]
+    if hub and has_transformers_5():  # even for a part of a model, whose whole may be saved
+        from mxfp4_mm.models.quantizer import attach_quantizer
 
-        for module in model.modules():
-            if isinstance(module, hub.PreTrainedModel):
-                make_savable(module)
+        for whole in wholes:
+            attach_quantizer(whole)
 
     done, console = Conversion(), Console(stderr=True)
+    for name, layer in earlier.items():
+        if layer.activations != activations and name not in known:
+            done.left[name] = (
+                f'it is MXFP4 already, with "{layer.activations}" activations; to switch it, '
+                f'set its `activations` to "{activations}"'
+            )
     for name in track(
         names, "Converting", auto_refresh=False, console=console, disable=not progress
     ):
@@ -208,16 +294,14 @@ def convert(
             reason = known.get(name) or _stack_reason(model, name)
         else:
             reason = known.get(name) or unsafe_reason(model, name) or _unwise_reason(model, name)
-        if not reason:
-            quantized = quantized_experts if name in stacks else quantized_linear
-            try:
-                new = quantized(model.get_submodule(name), activations)
-            except InputError:
-                reason = "its weight holds NaN or infinity"
-        if reason:
-            done.left[name] = reason
+        if reason or not (new := quantized(model.get_submodule(name), activations)):
+            done.left[name] = reason or NOT_FINITE
             continue
-        done.bytes_saved += _size(model.get_submodule(name)) - _size(new)
+        done.bytes_saved += size_of(model.get_submodule(name)) - size_of(new)
         replace_layer(model, name, new)
         done.converted.append(name)
+    for layer in mxfp4_layers(model).values() if format else ():
+        layer.saved_as = format
+    if wholes:
+        warn_of_unalike_layers(model)
     return done

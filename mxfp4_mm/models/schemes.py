@@ -1,232 +1,246 @@
-"""What a checkpoint's `quantization_config` says: which layers are MXFP4, and with what inputs.
-
-It reads Quark's format, compressed-tensors' and gpt-oss's, and writes the first and the last.
-"""
+"""What a checkpoint's `quantization_config` says of each layer that its files hold quantized."""
 
 import re
-from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import translate
+from typing import Any, NamedTuple
 
-from torch import nn
-
-from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.errors import InputError, Mxfp4Error, UnsupportedError
+from mxfp4_mm.format import BLOCK
 
 Config = Mapping[str, Any]
-# (a layer's name, the layer) -> its activations' format, or None if it is not quantized.
-Scheme = Callable[[str, nn.Module], str | None]
-
-_OVERRIDE = '; pass activations="bf16" to run its weights with inputs that are not quantized'
-_QUARK_MXFP4 = {
-    "dtype": "fp4",
-    "qscheme": "per_group",
-    "ch_axis": -1,
-    "group_size": 32,
-    "symmetric": None,
-    "round_method": "half_even",
-    "scale_type": "float",
-    "scale_format": "e8m0",
-    "scale_calculation_mode": "even",
-    "mx_element_dtype": None,
-    "observer_cls": "PerBlockMXObserver",
-    "is_scale_quant": False,
-    "is_dynamic": True,
-}
-_QUARK_FP8 = _QUARK_MXFP4 | {
-    "dtype": "fp8_e4m3",
-    "qscheme": "per_channel",
-    "ch_axis": 1,
-    "group_size": None,
-    "symmetric": True,
-    "scale_format": None,
-    "scale_calculation_mode": None,
-    "observer_cls": "PerChannelMinMaxObserver",
-}
+MXFP4, FP8 = "MXFP4 weights", "FP8 weights"
+EXPERT_CLASSES = ("RoutedExperts", "FusedMoE", "Linear", "Module")  # what configs call an expert
 
 
-class OneExpert(nn.Linear):
-    """Stands for a stack's matrix, which configs speak of as a linear layer."""
+class Rule(NamedTuple):
+    """How a layer is quantized. Anything that we cannot run is in words, for the refusal."""
+
+    weights: str  # MXFP4, FP8, or what else they are
+    block: Sequence[int] = (0, 0)  # the rows and columns that share an FP8 scale; 0 is all
+    activations: str = "bf16"
+    other_activations: str | None = None
 
 
-def _refuse(what: str) -> UnsupportedError:
+def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(f"cannot run this checkpoint faithfully, since it has {what}")
 
 
-def _has(spec: Any, **wanted: Any) -> bool:
-    return isinstance(spec, Mapping) and all(spec.get(k) == v for k, v in wanted.items())
+def _compiled(name: str) -> re.Pattern[str]:
+    try:
+        return re.compile(name[3:] if name.startswith("re:") else translate(name))
+    except re.error as error:
+        raise InputError(f"the config has a bad pattern, {name!r}: {error}") from error
 
 
-def _require_mxfp4_weights(is_fp4: bool, group: Any, is_e8m0: bool, described: str) -> None:
-    if is_fp4 and group == 16 and not is_e8m0:
-        raise _refuse("NVFP4 weights, with a group size of 16 and FP8 scales")
-    if is_fp4 and group != 32:
-        raise _refuse(f"a group size of {group}, where MXFP4 has 32")
-    if not (is_fp4 and is_e8m0):
-        raise _refuse(f"{described} weights, and not MXFP4")
+def _patterns(names: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    return {name: _compiled(name) for name in names if re.search(r"^re:|[*?\[]", name)}
 
 
-def _quark_activations(layer: Config, activations: str | None) -> str | None:
-    if not (spec := layer.get("weight")):
+class Scheme:
+    """Rules by a layer's name, by a pattern or by a class, which count in that order."""
+
+    def __init__(self, rules: Mapping[str, Rule | None], excluded: Iterable[str] = ()) -> None:
+        self.rules, self.excluded = rules, {*excluded}
+        self._patterns, self._exclusions = _patterns(rules), _patterns(self.excluded)
+
+    def excludes(self, name: str) -> bool:
+        return name in self.excluded or any(p.match(name) for p in self._exclusions.values())
+
+    def rule(self, names: Sequence[str], classes: Sequence[str]) -> Rule | None:
+        """For a layer that goes by all these names."""
+        found = [name for name in names if name in self.rules]
+        found += [text for text, p in self._patterns.items() if any(map(p.match, names))]
+        found += [name for name in classes if name in self.rules]
+        return self.rules[found[0]] if found else None
+
+    def exact_floats(self) -> dict[str, Rule]:
+        """We save an MXFP4 layer that a format cannot hold as floats: excluded, but with a rule."""
+        named = ((name, rule) for name, rule in self.rules.items() if name in self.excluded)
+        return {name: rule for name, rule in named if rule and rule.weights == MXFP4}
+
+
+def _has(spec: Config, **wanted: Any) -> bool:
+    return all(spec.get(key) == value for key, value in wanted.items())
+
+
+def _fp4(group: Any, is_e8m0: bool) -> str:
+    if group == 16 and not is_e8m0:
+        return "NVFP4 weights, with a group size of 16 and FP8 scales"
+    if group != BLOCK:
+        return f"a group size of {group}, where MXFP4 has {BLOCK}"
+    return MXFP4 if is_e8m0 else "FP4 weights whose scales are not E8M0"
+
+
+def _quark_stages(spec: Any) -> list[Config]:
+    return (spec if isinstance(spec, list) else [spec]) if spec else []
+
+
+def _quark_rule(layer: Config | None, is_cached: bool = False) -> Rule | None:
+    """`is_cached` says that its outputs are quantized only on their way into attention."""
+    if not layer or not (stages := _quark_stages(layer.get("weight"))):
         return None
-    weight = spec[0] if isinstance(spec, list) else spec  # a list is several stages
-    is_e8m0 = weight is spec and weight.get("scale_format") == "e8m0"
-    is_fp4 = weight.get("dtype") == "fp4" and weight.get("ch_axis") in (-1, 1)
-    _require_mxfp4_weights(is_fp4, weight.get("group_size"), is_e8m0, weight.get("dtype"))
-    if layer.get("output_tensors") or layer.get("bias"):
-        raise _refuse("quantized outputs or biases")
-    inputs = layer.get("input_tensors")
-    if activations or not inputs:
-        return activations or "bf16"
-    for name, like, keys in (
-        ("mxfp4", _QUARK_MXFP4, ("group_size", "scale_format", "scale_calculation_mode")),
-        ("fp8", _QUARK_FP8, ()),
-    ):
-        if _has(inputs, **{key: like[key] for key in ("dtype", "qscheme", "is_dynamic", *keys)}):
-            return name
-    first = inputs[0] if isinstance(inputs, list) else inputs
-    kind = "dynamic" if first.get("is_dynamic") else "static"
-    rounding = (
-        f", rounded by the rule {mode!r}" if (mode := first.get("scale_calculation_mode")) else ""
-    )
-    raise _refuse(
-        f"{kind} {first.get('qscheme')} {first.get('dtype')} activations{rounding}{_OVERRIDE}"
-    )
+    weight, is_alone = stages[0], len(stages) == 1
+    if layer.get("bias") or (layer.get("output_tensors") and not is_cached):
+        return Rule("quantized outputs or biases")
+    if is_alone and str(weight.get("dtype")).startswith("fp8"):
+        blocks: dict[Any, Any] = {
+            "per_channel": (0, 1) if weight.get("ch_axis") else (1, 0),
+            "per_group": (1, weight.get("group_size")),
+            "per_block": weight.get("block_size"),
+        }
+        return Rule(FP8, blocks.get(weight.get("qscheme")) or (0, 0))
+    if weight.get("dtype") != "fp4":
+        return Rule(f"{weight.get('dtype')} weights")
+    if weight.get("ch_axis") not in (None, -1, 1):
+        return Rule("FP4 weights whose groups do not lie along the inputs")
+    rule = Rule(_fp4(weight.get("group_size"), is_alone and _has(weight, scale_format="e8m0")))
+    if not (stages := _quark_stages(layer.get("input_tensors"))):
+        return rule
+    inputs, is_dynamic = stages[0], len(stages) == 1 and stages[0].get("is_dynamic")
+    roundings = {inputs.get("scale_calculation_mode"), inputs.get("round_method")}
+    roundings -= {None, "even", "half_even"}
+    if is_dynamic and _has(inputs, dtype="fp8_e4m3", qscheme="per_channel"):
+        return rule._replace(activations="fp8")
+    is_mx = _has(inputs, dtype="fp4", qscheme="per_group", group_size=BLOCK, scale_format="e8m0")
+    if is_dynamic and is_mx and not roundings:
+        return rule._replace(activations="mxfp4")
+    kind = "dynamic" if inputs.get("is_dynamic") else "static"
+    words = f"{kind} {inputs.get('qscheme')} {inputs.get('dtype')} activations"
+    words += "".join(f", rounded by the rule {rounding!r}" for rounding in sorted(roundings))
+    return rule._replace(other_activations=words)
 
 
-def _quark_scheme(config: Config, activations: str | None) -> Scheme:
-    online = "online_r1_rotation", "online_config", "r3", "r4"
-    if any(step.get(key) for step in config.get("algo_config") or () for key in online):
-        raise _refuse("rotations at run time")
-    export = config.get("export") or {}
-    if config.get("kv_cache_quant_config") or config.get("softmax_quant_spec"):
-        raise _refuse("a quantized KV cache or softmax")
-    if export.get("weight_format", "real_quantized") != "real_quantized":
-        raise _refuse(f"weights in the format {export['weight_format']}, which are not packed")
-    by_name, by_type = (config.get(f"layer{key}_quant_config") or {} for key in ("", "_type"))
-    excluded = config.get("exclude") or []
-    exact, patterns = set(excluded), [each for each in excluded if re.search(r"[*?\[]", each)]
-    rest = config["global_quant_config"] or {}
-
-    def scheme(name: str, layer: nn.Module) -> str | None:
-        if name in exact or any(fnmatchcase(name, pattern) for pattern in patterns):
-            return None
-        matches = (spec for pattern, spec in by_name.items() if fnmatchcase(name, pattern))
-        spec = by_name.get(name) or next(matches, None) or by_type.get("Linear") or rest
-        return _quark_activations(spec, activations)
-
-    return scheme
+def _quark_rules(config: Config) -> dict[str, Rule | None]:
+    cached = {*(config.get("kv_cache_quant_config") or ())}
+    cached |= {*((config.get("export") or {}).get("kv_cache_group") or ())}
+    in_cache = [*map(_compiled, cached), re.compile(r".*(q_proj|q_a_proj|wq_[ab])$")]
+    rules = {
+        name: _quark_rule(layer, bool(cached) and any(p.match(name) for p in in_cache))
+        for key in ("layer_quant_config", "layer_type_quant_config")
+        for name, layer in (config.get(key) or {}).items()
+    }
+    return rules | {"Module": _quark_rule(config["global_quant_config"])}
 
 
-def _tensors_activations(group: Config, whole: Config, activations: str | None) -> str | None:
+def _tensors_rule(group: Config, layout: Any) -> Rule | None:
     if not (weights := group.get("weights")):
         return None
-    is_fp4 = _has(weights, type="float", num_bits=4)
-    layout = group.get("format") or whole.get("format")
-    is_e8m0 = "nvfp4" not in str(layout) and weights.get("strategy") == "group"
-    described = f"{weights.get('num_bits')}-bit {weights.get('type')}"
-    _require_mxfp4_weights(is_fp4, weights.get("group_size"), is_e8m0, described)
-    if layout != "mxfp4-pack-quantized" or whole.get("quantization_status") != "compressed":
-        raise _refuse(f"weights in the format {layout}, which are not packed as MXFP4")
     if group.get("output_activations"):
-        raise _refuse("quantized outputs")
-    inputs = group.get("input_activations")
-    if activations or not inputs:
-        return activations or "bf16"
-    if _has(inputs, type="float", num_bits=4, strategy="group", group_size=32, dynamic=True):
-        return "mxfp4"
-    if _has(inputs, type="float", num_bits=8, strategy="token", dynamic=True):
-        return "fp8"
-    kind = f"{'dynamic' if inputs.get('dynamic') else 'static'} per-{inputs.get('strategy')}"
-    raise _refuse(
-        f"{kind} {inputs.get('num_bits')}-bit {inputs.get('type')} activations{_OVERRIDE}"
+        return Rule("quantized outputs")
+    if not weights.get("symmetric", True):
+        return Rule("asymmetric weights")
+    if _has(weights, type="float", num_bits=8):
+        columns = weights.get("group_size") if _has(weights, strategy="group") else 0
+        rows = int(weights.get("strategy") in ("group", "channel"))
+        return Rule(FP8, weights.get("block_structure") or (rows, columns))
+    if not _has(weights, type="float", num_bits=4):
+        return Rule(f"{weights.get('num_bits')}-bit {weights.get('type')} weights")
+    is_e8m0 = "nvfp4" not in str(group.get("format") or layout)
+    rule = Rule(
+        _fp4(weights.get("group_size"), is_e8m0 and weights.get("strategy") in (None, "group"))
     )
+    if not (inputs := group.get("input_activations")):
+        return rule
+    if inputs.get("symmetric", True) and _has(inputs, type="float", dynamic=True):
+        if _has(inputs, num_bits=4, strategy="group", group_size=BLOCK):
+            return rule._replace(activations="mxfp4")
+        if _has(inputs, num_bits=8, strategy="token"):
+            return rule._replace(activations="fp8")
+    kind = f"{'dynamic' if inputs.get('dynamic') else 'static'} per-{inputs.get('strategy')}"
+    words = f"{kind} {inputs.get('num_bits')}-bit {inputs.get('type')} activations"
+    return rule._replace(other_activations=words)
 
 
-def _match_rank(target: str, name: str, layer: nn.Module) -> int:
-    """A layer's own name counts for more than a pattern, and that for more than its class."""
-    if target.startswith("re:"):
-        return 2 if re.match(target[3:], name) else 0
-    return 3 if target == name else any(kind.__name__ == target for kind in type(layer).__mro__)
+def _tensors_rules(config: Config) -> dict[str, Rule | None]:
+    rules: dict[str, Rule | None] = {}
+    for group in (config.get("config_groups") or {}).values():
+        for target in group["targets"]:
+            rules.setdefault(target, _tensors_rule(group, config.get("format")))
+    if not rules:
+        raise InputError("the config names no quantized layer: its config_groups are empty")
+    return rules
 
 
-def _tensors_scheme(config: Config, activations: str | None) -> Scheme:
+def _fp8_rules(config: Config) -> dict[str, Rule | None]:
+    """DeepSeek-V4's format, which says nothing of its experts' activations."""
+    rules: dict[str, Rule | None] = {"Module": Rule(FP8, config.get("weight_block_size") or (0, 0))}
+    if config.get("expert_dtype") == "fp4" or config.get("store_dtype") == "mxfp4":
+        is_nvfp4 = str(config.get("moe_quant_algo")).upper() == "NVFP4"
+        rules[EXPERT_CLASSES[0]] = Rule(_fp4(16, False) if is_nvfp4 else MXFP4)
+    return rules
+
+
+def _auto_round_rule(layer: Config) -> Rule | None:
+    bits, input_bits = layer["bits"], layer.get("act_bits") or 16
+    if bits >= 16:
+        return None
+    if "mx_fp" not in layer.get("data_type", "int") or bits not in (4, 8):
+        return Rule(f"{bits}-bit {layer.get('data_type', 'int')} weights")
+    if bits == 8:
+        return Rule(FP8, (1, layer["group_size"]))
+    rule = Rule(_fp4(layer["group_size"], True), activations="mxfp4" if input_bits == 4 else "bf16")
+    is_known = input_bits == 4 or input_bits >= 16
+    return rule if is_known else rule._replace(other_activations=f"{input_bits}-bit activations")
+
+
+def _auto_round_rules(config: Config) -> dict[str, Rule | None]:
+    layers = {**(config.get("extra_config") or {}), "Module": {}}
+    return {
+        f"re:.*{name}" if re.search(r"[*+?\\^$|(\[]", name) else name: _auto_round_rule(
+            {**config, **own}
+        )
+        for name, own in layers.items()
+    }
+
+
+_RULES = {
+    "quark": _quark_rules,
+    "compressed-tensors": _tensors_rules,
+    "auto-round": _auto_round_rules,
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), lambda config: {"Module": Rule(MXFP4)}),
+    **dict.fromkeys(("fp8", "deepseek_v4_fp8"), _fp8_rules),
+}
+
+
+def _require_plain_weights(config: Config) -> None:
+    """Refuse what changes every layer, whatever its own rule."""
+    online = "online_r1_rotation", "online_config", "r3", "r4"
+    if any(step.get(key) for step in _quark_stages(config.get("algo_config")) for key in online):
+        raise refusal("rotations at run time")
+    if (layout := (config.get("export") or {}).get("weight_format")) not in (
+        None,
+        "real_quantized",
+    ):
+        raise refusal(f"weights in the format {layout}, which are not packed")
     transforms = ((config.get("transform_config") or {}).get("config_groups") or {}).values()
     places = {step.get("location") for each in transforms for step in each.get("apply") or ()}
     if places - {"weight_input", "weight_output"}:  # those two are folded into the weights
-        raise _refuse("rotations at run time, in its transform_config")
-    if config.get("kv_cache_scheme"):
-        raise _refuse("a quantized KV cache")
+        raise refusal("rotations at run time, in its transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise _refuse("weights that are compressed for sparsity")
-    groups = [(t, group) for group in config["config_groups"].values() for t in group["targets"]]
-
-    def scheme(name: str, layer: nn.Module) -> str | None:
-        if any(_match_rank(target, name, layer) for target in config.get("ignore") or ()):
-            return None
-        target, group = max(groups, key=lambda pair: _match_rank(pair[0], name, layer))
-        is_target = _match_rank(target, name, layer)
-        return _tensors_activations(group, config, activations) if is_target else None
-
-    return scheme
+        raise refusal("weights that are compressed for sparsity")
 
 
-def _gpt_oss_scheme(config: Config, activations: str | None) -> Scheme:
-    """Only stacked experts can be quantized in this format, and their tensors say which are."""
-    return lambda name, layer: (activations or "bf16") if isinstance(layer, OneExpert) else None
+_MALFORMED = AttributeError, KeyError, TypeError
 
 
-def read_scheme(config: Config, activations: str | None) -> Scheme:
-    """`activations`, if given, takes the place of the checkpoint's own."""
-    readers = {
-        "quark": _quark_scheme,
-        "compressed-tensors": _tensors_scheme,
-        "mxfp4": _gpt_oss_scheme,
-    }
-    if (method := config.get("quant_method")) not in readers:
-        raise _refuse(f"the quant_method {method!r}, and not {' or '.join(readers)}")
-    return readers[method](config, activations)
+def is_mxfp4(config: Config) -> bool:
+    """Whether it has a rule for MXFP4 weights. A config that we cannot read is not ours."""
+    try:
+        rules = _RULES[config["quant_method"]](config)
+    except (Mxfp4Error, *_MALFORMED):
+        return False
+    return any(rule and rule.weights == MXFP4 for rule in rules.values())
 
 
-def exact_float_layers(config: Config, activations: str | None) -> dict[str, str | None]:
-    """The layers that `quark_config` was told are MXFP4 though they are stored as floats."""
-    named, excluded = config.get("layer_quant_config") or {}, set(config.get("exclude") or ())
-    return {
-        name: _quark_activations(named[name], activations) for name in named if name in excluded
-    }
-
-
-def gpt_oss_config(excluded: list[str]) -> dict:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
-
-
-def quark_config(modes: Mapping[str, str], as_floats: list[str], excluded: list[str]) -> dict:
-    """`modes` has each MXFP4 layer's activations. `as_floats` are those that Quark cannot hold."""
-
-    def layer(activations: str) -> dict[str, Any]:
-        inputs = {"bf16": None, "fp8": _QUARK_FP8, "mxfp4": _QUARK_MXFP4}[activations]
-        weight = _QUARK_MXFP4 | {"is_dynamic": False}
-        empty = dict.fromkeys(("bias", "output_tensors", "target_device"))
-        return {"weight": weight, "input_tensors": inputs, **empty}
-
-    usual = max(dict.fromkeys(modes.values()), key=list(modes.values()).count)
-    return {
-        "quant_method": "quark",
-        "quant_mode": "eager_mode",
-        "version": "0.13",
-        "global_quant_config": layer(usual),
-        "layer_quant_config": {
-            n: layer(m) for n, m in modes.items() if m != usual or n in as_floats
-        },
-        "layer_type_quant_config": {},
-        "exclude": [*excluded, *as_floats],
-        "algo_config": None,
-        "softmax_quant_spec": None,
-        "kv_cache_quant_config": {},
-        "export": {
-            "kv_cache_group": [],
-            "min_kv_scale": 0.0,
-            "pack_method": "reorder",
-            "weight_format": "real_quantized",
-            "weight_merge_groups": None,
-        },
-    }
+def read_scheme(config: Config) -> Scheme:
+    try:
+        if (method := config.get("quant_method")) not in _RULES:
+            raise refusal(f"the quant_method {method!r}, and not one of {', '.join(_RULES)}")
+        rules = _RULES[method](config)
+        if MXFP4 not in (kinds := [rule.weights for rule in rules.values() if rule]):
+            raise refusal(f"{kinds[-1] if kinds else 'no quantized weights'}, and no MXFP4")
+        _require_plain_weights(config)
+        return Scheme(rules, config.get("exclude") or config.get("ignore") or ())
+    except _MALFORMED as error:
+        raise InputError(f"cannot read the config of this checkpoint: {error!r}") from error

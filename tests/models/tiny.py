@@ -1,5 +1,7 @@
 """Tiny models of common architectures, with random weights."""
 
+import copy
+
 import pytest
 import torch
 
@@ -29,13 +31,39 @@ MODELS = {
     "bert": SIZES | {"intermediate_size": 96},
     "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
+LATENT = UNGATED | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "head_dim": 16}
+LATENT |= {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+LATENT |= {"v_head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 4}
+FEW = MIXTURE | {"num_experts_per_tok": 4, "use_cache": False}
+TEXT = DECODER | {"head_dim": 32}
+VISION = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+QWEN_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 64}
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+V4 = {"n_routed_experts": 4, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "head_dim": 64}
+M3 = {"num_local_experts": 4, "dense_intermediate_size": 96, "shared_intermediate_size": 32}
+M3 |= {"rotary_dim": 16, "mlp_layer_types": ["dense", "sparse"]}
+# transformers gives the layers of these other names than their files do, or fuses or splits them.
+RENAMED = {
+    "gemma3": {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "qwen2_5_vl": {"text_config": TEXT | ROPE, "vision_config": QWEN_VISION},
+    "qwen3_vl_moe": {"text_config": FEW | ROPE | {"num_experts": 4}, "vision_config": QWEN_VISION},
+    "kimi_k25": {"text_config": LATENT | {"model_type": "deepseek_v3"}, "vision_config": VISION},
+    "minimax_m3_vl": {"text_config": FEW | M3, "vision_config": VISION, "projector_hidden_size": 64},
+    "deepseek_v4": FEW | V4 | {"index_n_heads": 2, "index_head_dim": 64},
+    "deepseek_v3": LATENT,
+    "nomic_bert": TEXT,
+}
+HEADS = {"bert": "SequenceClassification", "t5": "Seq2SeqLM", "nomic_bert": "MaskedLM"}
 TOKENS = torch.arange(3, 15).view(2, 6)
 
 
 def tiny(kind, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    head = {"bert": "SequenceClassification", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
+    sizes = copy.deepcopy((MODELS | RENAMED)[kind]) | changes
+    head = HEADS.get(kind, "ImageTextToText" if "vision_config" in sizes else "CausalLM")
+    config = transformers.AutoConfig.for_model(kind, **sizes)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config, dtype=dtype)
     for name, tensor in model.named_parameters():
         # Biases would be zeros, and experts too small to show in the logits or to reach a limit.

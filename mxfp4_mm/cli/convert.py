@@ -1,0 +1,95 @@
+"""`mxfp4-mm convert`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from mxfp4_mm.cli.common import progress
+from mxfp4_mm.cli.output import say
+from mxfp4_mm.errors import InputError
+from mxfp4_mm.files import read_text, require_writable
+from mxfp4_mm.models.folders import draft_of
+from mxfp4_mm.models.loading import MXFP4Config, open_model, read_config
+from mxfp4_mm.models.perplexity import perplexity, windows
+
+_OPENED_BY = {
+    "quark": "mxfp4_mm.load_pretrained opens it. More tools open --format compressed-tensors.",
+    "compressed-tensors": "mxfp4_mm.load_pretrained opens it.",
+}
+
+
+def _processor(source: str) -> Any:
+    """The tokenizer, with whatever else prepares the model's inputs."""
+    from transformers import AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(source)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"cannot load the tokenizer of {source}: {error}") from error
+
+
+def _pieces(text: Path, processor: Any, config: Any) -> list[torch.Tensor]:
+    names = config.architectures or ["ForCausalLM"]
+    is_causal = names[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    if config.is_encoder_decoder or not is_causal:
+        raise InputError(f"--text: {names[0]} does not predict the next token of a text")
+    tokenizer = getattr(processor, "tokenizer", processor)
+    tokens = tokenizer(read_text(text, "the text"), return_tensors="pt", verbose=False).input_ids
+    if not (pieces := windows(tokens, config)):
+        raise InputError(f"--text: {text} is too short, with fewer than two tokens")
+    return pieces
+
+
+def convert(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A transformers model: its name or its folder.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to save it in.")
+    ],
+    activations: Annotated[
+        str, typer.Option(metavar="bf16|fp8|mxfp4", help="What the layers round their inputs to.")
+    ] = "bf16",
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A part of the names of layers to leave. Repeatable."),
+    ] = None,
+    format: Annotated[
+        str, typer.Option(metavar="quark|compressed-tensors", help="More tools open the second.")
+    ] = "quark",
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Print the perplexity on this text, before and after."),
+    ] = None,
+) -> None:
+    """Round a model's weights to MXFP4, and save it with its tokenizer."""
+    asked = MXFP4Config(activations, skip, format)
+    if output.exists() and Path(model).exists() and output.samefile(model):
+        raise InputError(
+            f"--output: {output} is the model's own folder, whose floats would be lost"
+        )
+    config = read_config(model, {})
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{model} is quantized already; convert the model that it was made from")
+    processor = _processor(model)
+    pieces = _pieces(text, processor, config) if text else []
+    require_writable(output / "config.json")
+    place = {"device_map": "auto"} if torch.cuda.is_available() else {}
+
+    converted = open_model(model, config, quantization_config=asked, **place)
+    if not (done := converted.hf_quantizer.conversion).converted:
+        raise InputError(f"no layer of {model} was converted, so nothing was saved.\n{done}")
+    with draft_of(output) as draft:
+        converted.save_pretrained(draft)
+        processor.save_pretrained(draft)
+    say(f"{done}\nSaved in {output}. {_OPENED_BY[format]}")
+    if pieces:
+        after = perplexity(converted, progress(pieces, "Perplexity after"))
+        del converted
+        before = perplexity(
+            open_model(model, config, **place), progress(pieces, "Perplexity before")
+        )
+        count = sum(piece.numel() for piece in pieces)
+        say(f"Perplexity over {count:,} tokens: {before:.2f} before, {after:.2f} after.")
