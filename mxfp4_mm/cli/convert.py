@@ -1,5 +1,6 @@
 """`mxfp4-mm convert`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,34 +9,38 @@ import typer
 
 from mxfp4_mm.cli.common import progress
 from mxfp4_mm.cli.output import say
-from mxfp4_mm.errors import InputError
+from mxfp4_mm.errors import InputError, describe_error
 from mxfp4_mm.files import read_text, require_writable
 from mxfp4_mm.models.folders import draft_of
 from mxfp4_mm.models.loading import MXFP4Config, open_model, read_config
 from mxfp4_mm.models.perplexity import perplexity, windows
 
-_OPENED_BY = {
-    "quark": "mxfp4_mm.load_pretrained opens it. More tools open --format compressed-tensors.",
-    "compressed-tensors": "mxfp4_mm.load_pretrained opens it.",
-}
+
+def _preprocessors(source: str, config: Any) -> dict[str, Any]:
+    """The tokenizer, and what prepares the model's other inputs if it has any."""
+    from transformers import PROCESSOR_MAPPING, AutoProcessor, AutoTokenizer
+
+    kinds, found = {"tokenizer": AutoTokenizer}, {}
+    if type(config) in PROCESSOR_MAPPING:
+        kinds["processor"] = AutoProcessor
+    for name, kind in kinds.items():
+        try:
+            loaded = kind.from_pretrained(source)
+            if name == "tokenizer" and len(loaded) <= len(loaded.all_special_ids):
+                raise InputError("the model has no vocabulary")  # transformers made up a blank one
+            found[name] = loaded
+        except (OSError, ValueError, ImportError) as error:
+            warnings.warn(f"no {name} will be saved: {describe_error(error)}", stacklevel=1)
+    return found
 
 
-def _processor(source: str) -> Any:
-    """The tokenizer, with whatever else prepares the model's inputs."""
-    from transformers import AutoProcessor
-
-    try:
-        return AutoProcessor.from_pretrained(source)
-    except (OSError, ValueError, ImportError) as error:
-        raise InputError(f"cannot load the tokenizer of {source}: {error}") from error
-
-
-def _pieces(text: Path, processor: Any, config: Any) -> list[torch.Tensor]:
+def _pieces(text: Path, tokenizer: Any, config: Any) -> list[torch.Tensor]:
     names = config.architectures or ["ForCausalLM"]
     is_causal = names[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
     if config.is_encoder_decoder or not is_causal:
         raise InputError(f"--text: {names[0]} does not predict the next token of a text")
-    tokenizer = getattr(processor, "tokenizer", processor)
+    if tokenizer is None:
+        raise InputError("--text: the model has no tokenizer to read it with")
     tokens = tokenizer(read_text(text, "the text"), return_tensors="pt", verbose=False).input_ids
     if not (pieces := windows(tokens, config)):
         raise InputError(f"--text: {text} is too short, with fewer than two tokens")
@@ -73,8 +78,8 @@ def convert(
     config = read_config(model, {})
     if getattr(config, "quantization_config", None):
         raise InputError(f"{model} is quantized already; convert the model that it was made from")
-    processor = _processor(model)
-    pieces = _pieces(text, processor, config) if text else []
+    preprocessors = _preprocessors(model, config)
+    pieces = _pieces(text, preprocessors.get("tokenizer"), config) if text else []
     require_writable(output / "config.json")
     place = {"device_map": "auto"} if torch.cuda.is_available() else {}
 
@@ -82,9 +87,9 @@ def convert(
     if not (done := converted.hf_quantizer.conversion).converted:
         raise InputError(f"no layer of {model} was converted, so nothing was saved.\n{done}")
     with draft_of(output) as draft:
-        converted.save_pretrained(draft)
-        processor.save_pretrained(draft)
-    say(f"{done}\nSaved in {output}. {_OPENED_BY[format]}")
+        for each in (converted, *preprocessors.values()):
+            each.save_pretrained(draft)
+    say(f"{done}\nSaved in {output}.")
     if pieces:
         after = perplexity(converted, progress(pieces, "Perplexity after"))
         del converted

@@ -29,7 +29,6 @@ from mxfp4_mm.weight import MXFP4Weight
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 _OUTPUT_NAMES = ("lm_head", "head", "classifier", "score", "output", "qa_outputs")
 FORMATS = "quark", "compressed-tensors"
-NOT_FINITE = "its weight holds NaN or infinity"
 # The layers that serving engines run as one, by their name for it.
 FUSED_LAYERS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value"),
@@ -206,20 +205,14 @@ def float_matrix(layer: Any) -> Any:
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
 
-def _quantized_linear(layer: Any, activations: str) -> MXFP4Linear:
+def quantized(layer: Any, activations: str) -> Any:
+    """The MXFP4 layer for a linear one or for stacked experts. NaN gives an `InputError`."""
+    if not isinstance(layer, (nn.Linear, conv1d_type())):
+        return quantized_experts(layer, activations)
     weight = MXFP4Weight.from_float(float_matrix(layer))
     new = MXFP4Linear.from_weight(weight, layer.bias, activations=activations)
     new.replaces_conv1d = not isinstance(layer, nn.Linear)
     return new
-
-
-def quantized(layer: Any, activations: str) -> Any:
-    """The MXFP4 layer for a linear one or for stacked experts, or None if it is not finite."""
-    is_linear = isinstance(layer, (nn.Linear, conv1d_type()))
-    try:
-        return (_quantized_linear if is_linear else quantized_experts)(layer, activations)
-    except InputError:
-        return None
 
 
 def size_of(module: nn.Module) -> int:
@@ -294,8 +287,13 @@ def convert(
             reason = known.get(name) or _stack_reason(model, name)
         else:
             reason = known.get(name) or unsafe_reason(model, name) or _unwise_reason(model, name)
-        if reason or not (new := quantized(model.get_submodule(name), activations)):
-            done.left[name] = reason or NOT_FINITE
+        if not reason:
+            try:
+                new = quantized(model.get_submodule(name), activations)
+            except InputError:
+                reason = "its weight holds NaN or infinity"
+        if reason:
+            done.left[name] = reason
             continue
         done.bytes_saved += size_of(model.get_submodule(name)) - size_of(new)
         replace_layer(model, name, new)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mxfp4_mm.format import BLOCK
 
-# transformers gives random numbers to experts whose names it does not know, after a warning. So
+# transformers gives random numbers to tensors whose names it does not know, after a warning. So
 # such a folder has this in a field that only transformers parses, and that it then fails on.
 _GUARD = "to open this folder, first call mxfp4_mm.register_quantizer()"
 
@@ -64,12 +64,12 @@ class Contents(NamedTuple):
         return usual, {n: mode for n, mode in self.modes.items() if mode != usual or n in excluded}
 
 
-def gpt_oss_config(contents: Contents) -> dict[str, Any]:
+def _gpt_oss_config(contents: Contents) -> dict[str, Any]:
     excluded = [name for name in contents.excluded if not name.endswith(".*")]
     return {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
 
 
-def quark_config(contents: Contents) -> dict[str, Any]:
+def _quark_config(contents: Contents) -> dict[str, Any]:
     def layer(activations: str) -> dict[str, Any]:
         inputs = {"fp8": _QUARK_FP8, "mxfp4": _QUARK_MXFP4}.get(activations)
         weight = _QUARK_MXFP4 | {"is_dynamic": False}
@@ -99,7 +99,7 @@ def quark_config(contents: Contents) -> dict[str, Any]:
     }
 
 
-def tensors_config(contents: Contents) -> dict[str, Any]:
+def _tensors_config(contents: Contents) -> dict[str, Any]:
     def target(name: str) -> str:
         return f"re:{escape(name[:-1])}.*" if name.endswith(".*") else name
 
@@ -126,3 +126,10 @@ def tensors_config(contents: Contents) -> dict[str, Any]:
         "kv_cache_scheme": None,
         **({"quantization_config": {"config_groups": {_GUARD: []}}} if contents.is_guarded else {}),
     }
+
+
+WRITERS = {
+    "gpt-oss": _gpt_oss_config,
+    "quark": _quark_config,
+    "compressed-tensors": _tensors_config,
+}

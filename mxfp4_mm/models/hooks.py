@@ -95,7 +95,7 @@ def _choose(own: Callable[..., Any], config: Any, asked: Any, *more: Any, **opti
         raise InputError(
             "skip: this checkpoint is quantized already, so its files say which layers"
         )
-    settings = (
+    settings: dict[str, Any] = (
         {"format": "compressed-tensors"} if stored["quant_method"] == "compressed-tensors" else {}
     )
     settings |= {k: v for k, v in vars(asked).items() if v is not None} if is_asked else {}

@@ -23,7 +23,7 @@ class LoadingConfig(QuantizationConfigMixin, Mapping):
 
     def __init__(self, stored: Any = None, activations: str | None = None, **others: Any) -> None:
         self.quant_method, self.stored, self.activations = METHOD, stored, activations
-        vars(self).update(others)
+        self.__dict__ |= others
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(dict(self))

@@ -25,7 +25,9 @@ def _needs_floats(what: str) -> UnsupportedError:
 class MXFP4LoraLinear(lora.Linear):
     """peft's own layer, which can be merged once the model is dequantized."""
 
-    def update_layer(self, *arguments: Any, config: Any, **options: Any) -> None:
+    def update_layer(
+        self, adapter_name: str, r: int, lora_alpha: int, config: Any, **more: Any
+    ) -> None:
         if isinstance(layer := self.get_base_layer(), MXFP4Linear):
             self.fan_in_fan_out = layer.replaces_conv1d
             for name in _VARIANTS_THAT_READ_WEIGHTS:
@@ -33,7 +35,7 @@ class MXFP4LoraLinear(lora.Linear):
                     raise _needs_floats(name)
             if config.init_lora_weights not in _PLAIN_STARTS:
                 raise _needs_floats(f"init_lora_weights={config.init_lora_weights!r}")
-        super().update_layer(*arguments, config=config, **options)
+        super().update_layer(adapter_name, r, lora_alpha, config, **more)
 
     def merge(self, *arguments: Any, **options: Any) -> None:
         if isinstance(self.get_base_layer(), MXFP4Linear):
@@ -41,8 +43,14 @@ class MXFP4LoraLinear(lora.Linear):
         super().merge(*arguments, **options)
 
 
-class _AsLinear(MXFP4Linear, nn.Linear):
+class _AsLinear(MXFP4Linear, nn.Linear):  # type: ignore[misc]
     """A layer's class while peft looks for its targets, which it knows by `nn.Linear`."""
+
+
+def _change_class(model: nn.Module, old: type, new: type) -> None:
+    for layer in model.modules():
+        if type(layer) is old:
+            layer.__class__ = new
 
 
 @wraps(lora.ParamWrapper, "__init__")
@@ -62,14 +70,11 @@ def _inject(own: Any, tuner: Any, model: Any, adapter_name: str, *more: Any, **o
         return own(tuner, model, adapter_name, *more, **options)
     if MXFP4Linear not in (config._custom_modules or ()):
         config._register_custom_module({MXFP4Linear: MXFP4LoraLinear})
-    linear = [layer for layer in {*layers.values()} if type(layer) is MXFP4Linear]
     try:
-        for layer in linear:
-            layer.__class__ = _AsLinear
+        _change_class(model, MXFP4Linear, _AsLinear)
         if is_all and (stacks := [n for n, m in layers.items() if isinstance(m, MXFP4Experts)]):
             warnings.warn(f"MXFP4 experts get no adapter ({some(stacks)}).", stacklevel=1)
             _maybe_include_all_linear_layers(config, model)  # before peft would add the experts
         return own(tuner, model, adapter_name, *more, **options)
     finally:
-        for layer in linear:
-            layer.__class__ = MXFP4Linear
+        _change_class(model, _AsLinear, MXFP4Linear)

@@ -35,8 +35,17 @@ def refuse_sharding(distributed: Any) -> None:
         )
 
 
+def _made_up(model: Any, missing: set[str], is_strict: bool) -> list[str]:
+    """transformers fills what is missing with random numbers, which only a new head may have."""
+    if not is_strict and type(model).__name__ not in (model.config.architectures or ()):
+        body = "" if model.base_model is model else f"{model.base_model_prefix}."
+        missing = {key for key in missing if key.startswith(body) and "pooler" not in key}
+    return sorted(missing)
+
+
 @register_quantizer(METHOD)
 class Mxfp4Quantizer(HfQuantizer):
+    quantization_config: Any
     conversion: Conversion | None = None  # what an `MXFP4Config` did
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
@@ -86,15 +95,15 @@ class Mxfp4Quantizer(HfQuantizer):
         return self.info, {**(offloaded or {}), **reader.offloaded} or None
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        config, info = self.quantization_config, vars(self).pop("info")
-        # transformers fills what is missing with random numbers, which only a new head may have.
-        is_as_saved = type(model).__name__ in (model.config.architectures or ())
-        if info.missing_keys and (is_as_saved or getattr(config, "is_strict", False)):
-            raise incomplete(some(sorted(info.missing_keys)))
+        config, info = self.quantization_config, self.__dict__.pop("info")
+        if missing := _made_up(model, info.missing_keys, getattr(config, "is_strict", False)):
+            raise incomplete(some(missing))
         unused = [k for k in info.unexpected_keys if _QUANTIZATION_KEY.search(k.split(".")[-1])]
         if unused:
             raise unaccounted(some(sorted(unused)))
-        if notes := [f"{note} ({some(names)})" for note, names in vars(self).pop("notes").items()]:
+        if notes := [
+            f"{note} ({some(names)})" for note, names in self.__dict__.pop("notes").items()
+        ]:
             warnings.warn(f"In {model.name_or_path}, {'; '.join(notes)}.", stacklevel=1)
         for layer in (layers := mxfp4_layers(model)).values():
             layer.requires_grad_(False).saved_as = config.format

@@ -106,7 +106,9 @@ class Reader:
 
     def _pack(self, name: str) -> None:
         layer = self.model.get_submodule(name)
-        if not (new := quantized(layer, self.to_pack[name])):
+        try:
+            new = quantized(layer, self.to_pack[name])
+        except InputError:  # it is not finite
             return
         if name in self.to_round or new.mxfp4_weight.dequantize().equal(
             float_matrix(layer).float()

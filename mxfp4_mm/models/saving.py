@@ -6,19 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import (
-    Chunk,
-    Concatenate,
-    PermuteForRope,
-    WeightConverter,
-)
+from transformers.core_model_loading import Chunk, Concatenate, PermuteForRope, WeightConverter
 
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.experts import MXFP4Experts
 from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.models.conversion import mxfp4_layers, stacked_experts
-from mxfp4_mm.models.formats import Contents, gpt_oss_config, quark_config, tensors_config
+from mxfp4_mm.models.formats import WRITERS, Contents
 from mxfp4_mm.models.names import as_in_files, owner, route, routes_back, usual_conversions
 from mxfp4_mm.models.stack_files import PARTS, Saving, is_interleaved, split
 from mxfp4_mm.models.stacks import layout_fault
@@ -33,104 +28,114 @@ def _moves_whole_rows(converter: Any) -> bool:
     )
 
 
+def _format(model: Any, layers: Mapping[str, Any]) -> str:
+    chosen = {getattr(layer, "saved_as", None) for layer in layers.values()} - {None}
+    if len(chosen) > 1:
+        raise InputError("model: its parts were converted with different formats")
+    if chosen == {"compressed-tensors"}:
+        return "compressed-tensors"
+    kinds = {(type(layer), layer.activations) for layer in layers.values()}
+    is_as_published = model.config.model_type == "gpt_oss" and kinds == {(MXFP4Experts, "bf16")}
+    return "gpt-oss" if is_as_published else "quark"
+
+
 class Layout:
     """For the layers that the model has now."""
 
     def __init__(self, model: Any, has_published_names: bool = True) -> None:
-        self.model, self.ours = model, mxfp4_layers(model)
-        self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.keys = {*model.state_dict()}
-        formats = {getattr(layer, "saved_as", None) for layer in self.ours.values()} - {None}
-        if len(formats) > 1:
-            raise InputError("model: its parts were converted with different formats")
-        self.is_quark = formats != {"compressed-tensors"}
-        stacks = [name for name, layer in self.ours.items() if isinstance(layer, MXFP4Experts)]
-        self.as_blocks = (
-            self.is_quark
-            and model.config.model_type == "gpt_oss"
-            and [*self.ours] == stacks
-            and {layer.activations for layer in self.ours.values()} == {"bf16"}
-        )
-        self.left = [
-            name for name in stacked_experts(model) if not layout_fault(self.modules[name])
-        ]
-        # Quark has a linear layer for each expert, even where it leaves them as floats.
-        self.to_split = [*stacks, *(self.left if stacks and self.is_quark else ())]
+        self.model, self.ours, self.keys = model, mxfp4_layers(model), {*model.state_dict()}
+        self.format = _format(model, self.ours)
+        self.modules = modules = dict(model.named_modules(remove_duplicate=False))
+        self.linear = [n for n, m in modules.items() if isinstance(m, nn.Linear | MXFP4Linear)]
+        self.stacks = [name for name, m in modules.items() if isinstance(m, MXFP4Experts)]
+        self.left = [name for name in stacked_experts(model) if not layout_fault(modules[name])]
         self.conversions = self._conversions() if has_published_names else []
-        self.routes = routes_back(self.conversions, self.modules)
-        # Whether transformers by itself would lose experts. It can expand compressed-tensors' own,
-        # but then drops any floats that have the same names.
-        joined = (self._published_parts(name, "down_proj") for name in self.left)
-        self.is_guarded = bool(stacks) if self.is_quark else any(joined)
-        self.parts = {name: self._parts(name) for name in self.to_split}
-        self.as_floats: set[str] = set()
-        self.linear = [n for n, m in self.modules.items() if isinstance(m, nn.Linear | MXFP4Linear)]
-        self._find_floats()
+        self.routes = routes_back(self.conversions, modules)
+        self.as_floats = {*self._beyond_the_format()}
+        # Quark has linear layers for each expert, even for those that it leaves as floats.
+        to_split = self.stacks + (self.left if self.stacks and self.format == "quark" else [])
+        self.parts = {name: dict(self._parts(name)) for name in to_split}
 
     def _conversions(self) -> list[Any]:
-        usual, used = (
-            usual_conversions(self.model),
-            getattr(self.model, "_weight_conversions", None),
-        )
-        if self.to_split and not self.is_quark:
+        """Those of transformers that saving reverses."""
+        model, usual = self.model, usual_conversions(self.model)
+        if model.config.model_type != type(model.config).model_type:
+            return []  # it is saved as the second type, and they are those of the first
+        if self.stacks and self.format == "compressed-tensors":
             return usual
         # Quark reads only the modules' own names. They serve if loading would leave them alone.
-        if self.to_split and not any(c.rename_source_key(k)[1] for c in usual for k in self.keys):
+        if self.stacks and not any(c.rename_source_key(k)[1] for c in usual for k in self.keys):
             return []
+        used = getattr(model, "_weight_conversions", None)
         return usual if used is None else [each for each in used if not isinstance(each, Saving)]
 
-    def _published_parts(self, name: str, stack: str) -> tuple[str, ...] | None:
-        """The layers of an expert that transformers would join into this stack, if any."""
-        stored = owner(self.routes[name].targets[0])
-        for parts in PARTS[stack]:
-            keys = (f"{stored}.0.{part}.weight" for part in parts)
-            routes = (route(self.model, self.conversions, key, self.keys) for key in keys)
-            if all(found.targets == [f"{name}.{stack}"] for found in routes):
-                return parts
-        return None
-
-    def _parts(self, name: str) -> dict[str, tuple[str, ...]]:
-        """For each stack, what the files call an expert's layers."""
-        found, module = {}, self.modules[name]
-        for stack in (stack for stack in PARTS if hasattr(module, stack)):
-            published = self._published_parts(name, stack)
-            is_whole = stack == "gate_up_proj" and is_interleaved(module)
-            found[stack] = published or PARTS[stack][is_whole]
-            self.is_guarded |= not published
-        return found
-
-    def _find_floats(self) -> None:
-        """Layers that the files fuse are packed all or none."""
+    def _beyond_the_format(self) -> Iterator[str]:
+        """MXFP4 layers that must be floats. Those that the files fuse are packed all or none."""
         groups = defaultdict(list)
         for name in self.linear:
             groups[self.routes[name].targets[0]].append(name)
         for names in groups.values():
-            *_, converter, pattern = self.routes[names[0]]
-            layers = [self.ours[name] for name in names if name in self.ours]
+            converter, layers = self.routes[names[0]].converter, [*map(self.ours.get, names)]
             if (
-                len({getattr(self.ours.get(name), "activations", None) for name in names}) > 1
+                len({layer and layer.activations for layer in layers}) > 1
                 or (converter and not _moves_whole_rows(converter))
-                or any(layer.replaces_conv1d or layer.in_features % BLOCK for layer in layers)
+                or any(
+                    each and (each.replaces_conv1d or each.in_features % BLOCK) for each in layers
+                )
             ):
-                self.as_floats |= {*names} & {*self.ours}
-            elif layers and self.is_quark and "weight" in (pattern or ""):
-                self.is_guarded = True  # transformers would not fuse Quark's scales
+                yield from {*names} & {*self.ours}
+
+    def _loaded_into(self, name: str, ending: str) -> list[str]:
+        """Where transformers would put the key with this ending, under a module's name in files."""
+        key = f"{owner(self.routes[name].targets[0])}.{ending}"
+        return route(self.model, self.conversions, key, self.keys).targets
+
+    def _published_parts(self, name: str, stack: str) -> tuple[str, ...] | None:
+        """The layers of an expert that transformers would join into this stack, if any."""
+        for parts in PARTS[stack]:
+            if all(self._loaded_into(name, f"0.{p}.weight") == [f"{name}.{stack}"] for p in parts):
+                return parts
+        return None
+
+    def _parts(self, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """For each stack, what the files call an expert's layers."""
+        module = self.modules[name]
+        for stack in (stack for stack in PARTS if hasattr(module, stack)):
+            is_whole = stack == "gate_up_proj" and is_interleaved(module)
+            yield stack, self._published_parts(name, stack) or PARTS[stack][is_whole]
+
+    def _loses_weights(self) -> bool:
+        """Whether transformers by itself would not find some tensor, and would make it up."""
+        packed = [name for name in self.linear if name in self.ours and name not in self.as_floats]
+        astray = [
+            n for n in packed if f"{n}.weight_scale" not in self._loaded_into(n, "weight_scale")
+        ]
+        if self.format == "quark":
+            return bool(self.stacks or astray)
+        # For compressed-tensors it fuses scales and expands experts, but then drops float experts.
+        return (
+            any(not self.routes[name].converter for name in astray)
+            or not all(self._published_parts(name, "down_proj") for name in self.stacks)
+            or any(self._published_parts(name, "down_proj") for name in self.left)
+            or any(type(m).__name__ == "Llama4TextExperts" for m in self.modules.values())
+        )
 
     def _aliases(self, name: str) -> Iterator[str]:
         """Its names in memory and in the files, for the model with a head and the one without."""
-        prefix = f"{self.model.base_model_prefix}."
+        prefix, has_head = (
+            f"{self.model.base_model_prefix}.",
+            self.model.base_model is not self.model,
+        )
         for each in (name, *map(owner, self.routes[name].targets)):
-            other = (
-                prefix + each if self.model.base_model is self.model else each.removeprefix(prefix)
-            )
+            other = each.removeprefix(prefix) if has_head else prefix + each
             for alias in (each, *([other] if other not in self.modules else [])):
                 yield alias
-                if name in self.left or name in self.parts:
+                if name in self.left or name in self.stacks:
                     yield f"{alias}.*"
 
-    def _routers(self) -> Iterable[str]:
+    def _routers(self) -> Iterator[str]:
         """The modules of floats beside stacked experts, which the files have as linear layers."""
-        parents = {*map(owner, (*self.to_split, *self.left))}
+        parents = {*map(owner, self.stacks + self.left)}
         for name, module in self.modules.items():
             if owner(name) in parents and getattr(getattr(module, "weight", None), "ndim", 0) == 2:
                 yield name
@@ -141,10 +146,8 @@ class Layout:
         excluded = [alias for name in floats for alias in self._aliases(name)]
         excluded += ["lm_head"] * (self.model.base_model is self.model)  # if it is loaded with one
         modes = {a: layer.activations for n, layer in self.ours.items() for a in self._aliases(n)}
-        write = (
-            gpt_oss_config if self.as_blocks else quark_config if self.is_quark else tensors_config
-        )
-        return write(Contents(modes, [*dict.fromkeys(excluded)], self.is_guarded))
+        contents = Contents(modes, [*dict.fromkeys(excluded)], self._loses_weights())
+        return WRITERS[self.format](contents)
 
     def _exact_floats(self, name: str) -> Tensor:
         layer = self.ours[name]
@@ -157,7 +160,7 @@ class Layout:
         """(A key in memory, the field that takes the place of its `weight` in files, a tensor)."""
         name, _, own = key.rpartition(".")
         pieces: Iterable[tuple[str, str, Tensor]] = [(name, own, tensor)]
-        if self.as_blocks:
+        if self.format == "gpt-oss":
             is_codes = name in self.ours and own.endswith("_proj")
             blocks = tensor.unflatten(2, (-1, BLOCK // 2)) if is_codes else tensor
             pieces = [(name, own + "_blocks" * is_codes, blocks)]
@@ -167,7 +170,7 @@ class Layout:
             pieces = split(self.modules[name], key, tensor, self.parts[name])
         for layer, field, rows in pieces:
             if name in self.ours and field.startswith("weight") and name not in self.as_floats:
-                is_packed = field == "weight" and not self.is_quark
+                is_packed = field == "weight" and self.format == "compressed-tensors"
                 yield f"{layer}.weight", "weight_packed" if is_packed else field, rows
             else:
                 yield f"{layer}.{field}".lstrip("."), None, rows

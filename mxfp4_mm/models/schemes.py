@@ -1,7 +1,7 @@
 """What a checkpoint's `quantization_config` says of each layer that its files hold quantized."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
 from typing import Any, NamedTuple
 
@@ -22,6 +22,9 @@ class Rule(NamedTuple):
     other_activations: str | None = None
 
 
+Rules = dict[str, Rule | None]  # None leaves a layer as floats
+
+
 def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(f"cannot run this checkpoint faithfully, since it has {what}")
 
@@ -40,7 +43,7 @@ def _patterns(names: Iterable[str]) -> dict[str, re.Pattern[str]]:
 class Scheme:
     """Rules by a layer's name, by a pattern or by a class, which count in that order."""
 
-    def __init__(self, rules: Mapping[str, Rule | None], excluded: Iterable[str] = ()) -> None:
+    def __init__(self, rules: Rules, excluded: Iterable[str] = ()) -> None:
         self.rules, self.excluded = rules, {*excluded}
         self._patterns, self._exclusions = _patterns(rules), _patterns(self.excluded)
 
@@ -107,11 +110,13 @@ def _quark_rule(layer: Config | None, is_cached: bool = False) -> Rule | None:
         return rule._replace(activations="mxfp4")
     kind = "dynamic" if inputs.get("is_dynamic") else "static"
     words = f"{kind} {inputs.get('qscheme')} {inputs.get('dtype')} activations"
-    words += "".join(f", rounded by the rule {rounding!r}" for rounding in sorted(roundings))
+    words += "".join(
+        f", rounded by the rule {rounding!r}" for rounding in sorted(map(str, roundings))
+    )
     return rule._replace(other_activations=words)
 
 
-def _quark_rules(config: Config) -> dict[str, Rule | None]:
+def _quark_rules(config: Config) -> Rules:
     cached = {*(config.get("kv_cache_quant_config") or ())}
     cached |= {*((config.get("export") or {}).get("kv_cache_group") or ())}
     in_cache = [*map(_compiled, cached), re.compile(r".*(q_proj|q_a_proj|wq_[ab])$")]
@@ -152,8 +157,8 @@ def _tensors_rule(group: Config, layout: Any) -> Rule | None:
     return rule._replace(other_activations=words)
 
 
-def _tensors_rules(config: Config) -> dict[str, Rule | None]:
-    rules: dict[str, Rule | None] = {}
+def _tensors_rules(config: Config) -> Rules:
+    rules: Rules = {}
     for group in (config.get("config_groups") or {}).values():
         for target in group["targets"]:
             rules.setdefault(target, _tensors_rule(group, config.get("format")))
@@ -162,9 +167,9 @@ def _tensors_rules(config: Config) -> dict[str, Rule | None]:
     return rules
 
 
-def _fp8_rules(config: Config) -> dict[str, Rule | None]:
+def _fp8_rules(config: Config) -> Rules:
     """DeepSeek-V4's format, which says nothing of its experts' activations."""
-    rules: dict[str, Rule | None] = {"Module": Rule(FP8, config.get("weight_block_size") or (0, 0))}
+    rules: Rules = {"Module": Rule(FP8, config.get("weight_block_size") or (0, 0))}
     if config.get("expert_dtype") == "fp4" or config.get("store_dtype") == "mxfp4":
         is_nvfp4 = str(config.get("moe_quant_algo")).upper() == "NVFP4"
         rules[EXPERT_CLASSES[0]] = Rule(_fp4(16, False) if is_nvfp4 else MXFP4)
@@ -184,7 +189,7 @@ def _auto_round_rule(layer: Config) -> Rule | None:
     return rule if is_known else rule._replace(other_activations=f"{input_bits}-bit activations")
 
 
-def _auto_round_rules(config: Config) -> dict[str, Rule | None]:
+def _auto_round_rules(config: Config) -> Rules:
     layers = {**(config.get("extra_config") or {}), "Module": {}}
     return {
         f"re:.*{name}" if re.search(r"[*+?\\^$|(\[]", name) else name: _auto_round_rule(
@@ -194,7 +199,7 @@ def _auto_round_rules(config: Config) -> dict[str, Rule | None]:
     }
 
 
-_RULES = {
+_RULES: dict[Any, Callable[[Config], Rules]] = {
     "quark": _quark_rules,
     "compressed-tensors": _tensors_rules,
     "auto-round": _auto_round_rules,

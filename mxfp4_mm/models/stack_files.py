@@ -54,7 +54,8 @@ def is_interleaved(module: Any) -> bool:
     return not getattr(getattr(gate, "experts", module), "is_concatenated", True)
 
 
-def _joined(module: nn.Module, key: str, parts: list[list[Weight]], device: Any) -> dict:
+def _joined(module: nn.Module, key: str, parts: Weight | list[list[Weight]], device: Any) -> dict:
+    """`parts` is the whole stack, or each expert's weight for each of its layers."""
     own = key.rpartition(".")[2]
 
     def read(weight: Weight) -> Tensor:
@@ -62,8 +63,8 @@ def _joined(module: nn.Module, key: str, parts: list[list[Weight]], device: Any)
             return weight.floats(device).to(getattr(module, own).dtype)
         return (weight.exponents() if own.endswith("_scales") else weight.codes()).to(device)
 
-    if parts[0][0].values.mapped.ndim >= getattr(module, own).ndim:  # stored whole
-        stack = read(parts[0][0])
+    if isinstance(parts, Weight):
+        stack = read(parts)
     else:
         stacks = [torch.stack([*map(read, experts)]) for experts in parts]
         stack = torch.stack(stacks, 2 if is_interleaved(module) else 1).flatten(1, 2)
@@ -91,7 +92,8 @@ def joins(
             members[key].require_shape(shape)
             unused.remove(key)
         weights = [[members[key] for key in experts] for experts in keys]
-        yield f"{name}.{own}", functools.partial(_joined, module, f"{name}.{own}", weights)
+        stored = weights if layers else weights[0][0]
+        yield f"{name}.{own}", functools.partial(_joined, module, f"{name}.{own}", stored)
     if unused:
         raise unaccounted(members[min(unused)].values.key)
 

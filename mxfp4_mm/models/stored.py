@@ -54,7 +54,9 @@ def stored_tensors(paths: Iterable[str]) -> dict[str, Stored]:
     for path in map(os.path.abspath, paths):
         file = safe_open(path, "pt", backend="pread") if path.endswith(".safetensors") else None
         for key, mapped in load_state_dict(path, disable_mmap=False).items():
-            read = functools.partial(file.get_tensor, key) if file else mapped.clone
+            read: Callable[[], Tensor] = mapped.clone
+            if file and mapped.dtype is not torch.float4_e2m1fn_x2:  # which `file` misreads
+                read = functools.partial(file.get_tensor, key)
             found[key] = Stored(key, path, mapped, read)
     return found
 

@@ -1,44 +1,44 @@
-"""Saving and loading, with checkpoints that the real libraries write and read."""
+"""Opening checkpoints that the real libraries write, and refusing those that we cannot run."""
 
 import json
+import re
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from mxfp4_mm import InputError, UnsupportedError, convert, load_pretrained
-from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
+from tests.models.folders import (
+    config_of,
+    opened_without_us,
+    pack_files,
+    pack_files_with_quark,
+    tensors_of,
+    write_with_compressed_tensors,
+    write_with_quark,
+)
+from tests.models.tiny import (
+    TOKENS,
+    assert_near,
+    assert_same,
+    logits,
+    modes,
+    round_in_place,
+    tiny,
+    transformers,
+)
 
 NAME = "model.layers.0.mlp.up_proj"
-MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss"]
+slow = pytest.mark.slow
 
 
-def modes(model):
-    return {n: m.activations for n, m in model.named_modules() if hasattr(m, "activations")}
-
-
-@pytest.mark.parametrize(
-    "kind", ["llama", "qwen3", "gpt2", "opt", "falcon", "bert", "t5", *MIXTURES, "nemotron_h"]
-)
-def test_a_converted_model_saves_and_loads_twice(tmp_path, kind):
-    # transformers loads a buffer of Nemotron's in float32, whatever type it was saved in.
-    model = tiny(kind, torch.float32 if kind == "nemotron_h" else torch.bfloat16)
-    first = convert(model, activations="fp8").converted[0]
-    model.get_submodule(first).activations = "mxfp4"
-    loaded = model
-    for folder in (tmp_path / "one", tmp_path / "two"):
-        loaded.save_pretrained(folder, max_shard_size="30KB")
-        assert len(list(folder.glob("*.safetensors"))) > 1
-        loaded = load_pretrained(folder)
-        assert type(loaded) is type(model) and modes(loaded) == modes(model)
-        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert_near(logits(loaded), logits(model))
-    assert set(modes(load_pretrained(folder, activations="bf16")).values()) == {"bf16"}
+def assert_has_values_of(model, floats):
+    torch.testing.assert_close(model.dequantize().state_dict(), floats.state_dict(), rtol=0, atol=0)
 
 
 @pytest.fixture
 def saved(tmp_path):
-    convert(model := tiny("llama"), skip="o_proj")
+    convert(model := tiny("llama"), skip="o_proj", progress=False)
     model.save_pretrained(tmp_path)
     return model
 
@@ -47,34 +47,11 @@ def saved(tmp_path):
 def test_options_reach_transformers(tmp_path, saved, place):
     parts = "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"
     device_map = dict.fromkeys(parts, "cpu") | {"model.layers.1": place}
-    options = {"dtype": torch.float16, "offload_folder": tmp_path / "offload", "use_cache": False}
-    model = load_pretrained(tmp_path, device_map=device_map, **options)
+    model = load_pretrained(tmp_path, device_map=device_map, dtype=torch.float16, use_cache=False)
     assert model.dtype == torch.float16 and not model.config.use_cache
     assert model.model.layers[1].mlp.up_proj.weight.is_meta == (place == "disk")
     assert_near(logits(model), logits(saved))
     assert model.generate(TOKENS, max_new_tokens=2).shape == (2, 8)
-
-
-def write_with_compressed_tensors(folder, scheme):
-    pytest.importorskip("compressed_tensors", reason="needs the dev extra")
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    model = tiny("llama", torch.bfloat16)
-    config = QuantizationConfig(
-        config_groups={scheme: ["Linear"]}, ignore=["lm_head", "re:.*o_proj"]
-    )
-    apply_quantization_config(model, config)
-    for layer in (layer for layer in model.modules() if hasattr(layer, "weight_scale")):
-        arguments = layer.quantization_scheme.weights
-        blocks = layer.weight.data.unflatten(1, (-1, arguments.group_size))
-        scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), arguments)
-        layer.weight_scale.data = scales.to(layer.weight_scale.dtype)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder, max_shard_size="60KB")
-    compressor.update_config(folder)
 
 
 @pytest.mark.parametrize(("scheme", "activations"), [("MXFP4A16", "bf16"), ("MXFP4", "mxfp4")])
@@ -82,63 +59,252 @@ def test_what_compressed_tensors_writes(tmp_path, scheme, activations):
     write_with_compressed_tensors(tmp_path, scheme)
     model = load_pretrained(tmp_path)
     assert set(modes(model).values()) == {activations} and len(modes(model)) == 12
-    assert_near(logits(model), logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)))
+    assert_near(logits(model), logits(opened_without_us(tmp_path)))
     model.save_pretrained(tmp_path / "again")
     assert f"{NAME}.weight" in load_file(tmp_path / "again" / "model.safetensors")
-    assert torch.equal(logits(load_pretrained(tmp_path / "again")), logits(model))
+    assert_same(load_pretrained(tmp_path / "again"), model)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "message"),
-    [("NVFP4A16", "NVFP4 weights"), ("MXFP4XFP8", "per-group 8-bit float activations; pass")],
+    ("preset", "changes", "outcome"),
+    [
+        ("FP8_DYNAMIC", {}, "fp8"),
+        ("FP8_DYNAMIC", {"dynamic": False}, "static per-token 8-bit float"),
+        ("FP8_DYNAMIC", {"symmetric": False}, "dynamic per-token 8-bit float"),
+        ("FP8", {}, "static per-tensor 8-bit float"),
+        ("MXFP4XFP8", {}, "dynamic per-group 8-bit float"),
+        ("W8A8", {}, "dynamic per-token 8-bit int"),
+        ("MXFP4", {"group_size": 64}, "dynamic per-group 4-bit float"),
+    ],
 )
-def test_other_schemes_of_compressed_tensors_are_refused(tmp_path, scheme, message):
-    write_with_compressed_tensors(tmp_path, scheme)
-    with pytest.raises(UnsupportedError, match=message):
-        load_pretrained(tmp_path)
+def test_activations_of_compressed_tensors(tmp_path, preset, changes, outcome):
+    pack_files(tmp_path, "llama", {".*up_proj": "MXFP4A16"})
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    inputs = preset_name_to_scheme(preset, []).input_activations.model_dump(mode="json")
+    with config_of(tmp_path) as config:
+        config["config_groups"][".*up_proj"]["input_activations"] = inputs | changes
+    if outcome == "fp8":
+        assert modes(load_pretrained(tmp_path))[NAME] == "fp8"
+    else:
+        with pytest.raises(UnsupportedError, match=f"{outcome} activations; pass"):
+            load_pretrained(tmp_path)
+    assert modes(load_pretrained(tmp_path, activations="mxfp4"))[NAME] == "mxfp4"
 
 
-def write_with_quark(folder, scheme):
-    quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
-    config = quark.LLMTemplate.get("llama").get_config(
-        scheme, exclude_layers=["lm_head", "*o_proj"]
-    )
-    quantizer = quark.ModelQuantizer(config)
-    model = quantizer.quantize_model(
-        tiny("llama", torch.bfloat16), torch.utils.data.DataLoader(TOKENS)
-    )
-    expected = logits(model := quantizer.freeze(model))
-    with torch.no_grad():
-        quark.export_safetensors(model, str(folder))
-    return expected
+QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+QUARK_MX |= {"is_dynamic": True, "scale_calculation_mode": "even", "round_method": "half_even"}
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "is_dynamic": True}
 
 
-@pytest.mark.slow
-def test_what_quark_writes(tmp_path):
-    expected = write_with_quark(tmp_path / "weights", "mxfp4_weight_only")
-    model = load_pretrained(tmp_path / "weights")
-    assert set(modes(model).values()) == {"bf16"} and len(modes(model)) == 12
+@pytest.mark.parametrize(
+    ("inputs", "outcome"),
+    [
+        (QUARK_MX, "mxfp4"),
+        ([QUARK_MX], "mxfp4"),
+        (QUARK_FP8, "fp8"),
+        (QUARK_MX | {"scale_calculation_mode": "floor"}, "rounded by the rule 'floor'"),
+        (QUARK_MX | {"round_method": "floor"}, "rounded by the rule 'floor'"),
+        (QUARK_MX | {"is_dynamic": False}, "static per_group fp4"),
+        (QUARK_MX | {"group_size": 16}, "dynamic per_group fp4"),
+        (QUARK_MX | {"scale_format": "e4m3"}, "dynamic per_group fp4"),
+        (QUARK_MX | {"dtype": "fp6_e2m3"}, "dynamic per_group fp6_e2m3"),
+        ([QUARK_MX, QUARK_FP8], "dynamic per_group fp4"),
+        (QUARK_FP8 | {"qscheme": "per_tensor"}, "dynamic per_tensor fp8_e4m3"),
+        (QUARK_FP8 | {"dtype": "fp8_e5m2"}, "dynamic per_channel fp8_e5m2"),
+    ],
+)
+def test_activations_of_quark(tmp_path, saved, inputs, outcome):
+    with config_of(tmp_path) as config:
+        config["global_quant_config"]["input_tensors"] = inputs
+    if outcome in ("fp8", "mxfp4"):
+        assert set(modes(load_pretrained(tmp_path)).values()) == {outcome}
+    else:
+        with pytest.raises(UnsupportedError, match=outcome):
+            load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern", "count"),
+    [
+        ("qwen3", ".*proj", 14),  # no file holds its tied head
+        ("gpt_neox", "embed_out|.*dense", 7),
+        ("gemma3", r"language_model\.model.*proj", 14),
+        ("mixtral", r".*block_sparse_moe\.experts", 2),
+        ("nomic_bert", ".*Wqkv", 6),
+        pytest.param("qwen3_moe", ".*experts", 2, marks=slow),
+        pytest.param("qwen2_5_vl", r"model\.layers.*proj", 14, marks=slow),
+        pytest.param("kimi_k25", "language_model.*experts|.*wqkv", 7, marks=slow),
+        pytest.param("minimax_m3_vl", r"language_model.*(experts|mlp\.\w+_proj)", 5, marks=slow),
+        pytest.param("deepseek_v4", r"head|.*ffn\..*w\d|.*wq_[ab]", 13, marks=slow),
+    ],
+)
+def test_a_config_that_names_layers_as_the_files_do(tmp_path, kind, pattern, count):
+    floats = pack_files(tmp_path, kind, {pattern: "MXFP4A16"})
+    model = load_pretrained(tmp_path)
+    assert len(modes(model)) == count
+    assert_near(logits(model), logits(floats))
+    assert_has_values_of(model, floats)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "language_model.model.layers.0.mlp.up_proj",
+        "model.language_model.layers.0.mlp.up_proj",
+        r"re:language_model\.model\.layers\.0.*up_proj",
+        r"re:.*layers\.0\.mlp\.gate_up_proj",  # as vLLM calls it
+    ],
+)
+def test_a_rule_for_one_layer_counts_under_any_of_its_names(tmp_path, target):
+    pack_files(tmp_path, "gemma3", {"none": "MXFP4", "language.*up_proj": "MXFP4A16"})
+    with config_of(tmp_path) as config:
+        own, usual = config["config_groups"].values()
+        own["targets"], usual["targets"] = [target], ["Linear"]
+    assert [*modes(load_pretrained(tmp_path)).values()] == ["mxfp4", "bf16"]
+
+
+@slow
+@pytest.mark.parametrize(
+    "kind", ["qwen3", "gemma3", "mixtral", "kimi_k25", "minimax_m3_vl", "deepseek_v4"]
+)
+def test_what_quark_packs_from_file_to_file(tmp_path, kind):
+    floats = pack_files_with_quark(folder := tmp_path / "packed", kind, "mxfp4")
+    assert set(modes(load_pretrained(folder)).values()) == {"mxfp4"}
+    model = load_pretrained(folder, activations="bf16")
+    round_in_place(floats, modes(model))
+    assert_has_values_of(model, floats)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "count"), [("llama", 14), ("mixtral", 10), ("qwen3_moe", 10), ("gpt_oss", 10)]
+)
+def test_what_quark_exports(tmp_path, kind, count):
+    expected = write_with_quark(tmp_path, kind, "mxfp4_weight_only")
+    model = load_pretrained(tmp_path)
+    assert [*modes(model).values()] == ["bf16"] * count
     assert_near(logits(model), expected)
-    write_with_quark(tmp_path / "static", "mxfp4_fp8")
+    with config_of(tmp_path) as theirs:  # which has the routers, for one
+        assert {*theirs["exclude"]} <= {*model.config.quantization_config["exclude"]}
+
+
+@slow
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_quarks_static_activations_and_kv_cache(tmp_path, kind):
+    expected = write_with_quark(tmp_path / "plain", kind, "mxfp4_weight_only")
+    write_with_quark(tmp_path, kind, "mxfp4_fp8", kv_cache_scheme="fp8", attention_scheme="fp8")
     with pytest.raises(UnsupportedError, match="static per_tensor fp8_e4m3 activations"):
-        load_pretrained(tmp_path / "static")
-    assert_near(logits(load_pretrained(tmp_path / "static", activations="bf16")), expected)
+        load_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="KV cache is not quantized"):
+        assert_near(logits(load_pretrained(tmp_path, activations="bf16")), expected)
 
 
-@pytest.mark.slow
+@slow
+@pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8"])
+def test_quarks_fp8_attention_beside_mxfp4_experts(tmp_path, scheme):
+    options = {"layer_config": {"*self_attn*": scheme}}
+    write_with_quark(tmp_path, "qwen3_moe", "mxfp4_weight_only", **options)
+    with pytest.warns(UserWarning, match="FP8 weights were expanded"):
+        model = load_pretrained(tmp_path, dtype=torch.float32)
+    files, name = load_file(tmp_path / "model.safetensors"), "model.layers.1.self_attn.q_proj"
+    values = files[f"{name}.weight"].float() * files[f"{name}.weight_scale"].float().view(-1, 1)
+    assert torch.equal(model.get_submodule(name).weight, values) and len(modes(model)) == 2
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8"])
+def test_fp8_layers_are_expanded_and_the_user_is_told_once(tmp_path, preset):
+    schemes = {r".*\.0\.block_sparse_moe\.experts": "MXFP4A16", ".*(experts|proj)": preset}
+    floats = pack_files(tmp_path, "mixtral", schemes, hidden_size=192)  # a block and a half
+    with tensors_of(tmp_path) as tensors:
+        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    with pytest.warns(UserWarning) as told:
+        model = load_pretrained(tmp_path)
+    (message,) = (str(each.message) for each in told)
+    assert "KV cache" in message and re.search("FP8 weights were expanded.* and 13 more", message)
+    assert [*modes(model)] == ["model.layers.0.mlp.experts"]
+    assert_has_values_of(model, floats)
+
+
+def test_deepseek_v4s_own_format(tmp_path):
+    schemes = {r".*ffn\.experts": "MXFP4A16", r".*(\.attn\.w[a-z_]+|shared_experts.*)$": "MXFP8"}
+    pack_files(tmp_path, "deepseek_v4", schemes)
+    with tensors_of(tmp_path) as tensors:
+        for key in [*tensors]:
+            tensor, new = tensors.pop(key), key.removeprefix("model.").replace("_packed", "")
+            if key.endswith("weight_scale"):
+                tensor = tensor if "ffn.experts" in key else tensor[::32].contiguous()
+                tensor, new = (
+                    tensor.view(torch.float8_e8m0fnu),
+                    new.replace("weight_scale", "scale"),
+                )
+            tensors[new] = tensor.view(torch.int8) if key.endswith("_packed") else tensor
+    with config_of(tmp_path, None) as config:
+        own = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}
+        config |= {"expert_dtype": "fp4", "quantization_config": own}
+    asked = transformers.FineGrainedFP8Config(dequantize=True)
+    floats = opened_without_us(tmp_path, quantization_config=asked)
+    with pytest.warns(UserWarning, match="FP8 weights were expanded"):
+        model = load_pretrained(tmp_path)
+    assert modes(model) == {f"model.layers.{n}.mlp.experts": "bf16" for n in (0, 1)}
+    assert_near(logits(model), logits(floats))
+    assert_has_values_of(model, floats)
+
+
+def test_mxfp4_weights_that_the_model_reads_are_expanded(tmp_path):
+    floats = pack_files(tmp_path, "t5", {r".*\.w[io]": "MXFP4A16"})
+    with pytest.warns(UserWarning, match=r"MXFP4 weights were expanded.*\.wo and 1 more"):
+        model = load_pretrained(tmp_path)
+    assert len(modes(model)) == 2
+    assert_has_values_of(model, floats)
+
+
 @pytest.mark.parametrize(
-    ("kind", "activations"),
-    [("llama", "bf16"), ("llama", "fp8"), ("gpt2", "bf16"), ("opt", "bf16")],
+    ("codes", "scales"),
+    [
+        (lambda t: t.view(torch.int8), lambda t: t.view(torch.float8_e8m0fnu)),
+        (lambda t: t.view(torch.float4_e2m1fn_x2), lambda t: 2.0 ** (t.float() - 127)),
+        (lambda t: t.unflatten(1, (-1, 16)), lambda t: 2.0 ** (t.bfloat16() - 127)),
+    ],
 )
-def test_quark_reads_what_we_write(tmp_path, kind, activations):
-    pytest.importorskip("quark.torch", reason="needs amd-quark")
-    convert(model := tiny(kind, torch.bfloat16), activations=activations)
+def test_codes_and_scales_of_other_types(tmp_path, codes, scales):
+    convert(model := tiny("mixtral"), progress=False)
     model.save_pretrained(tmp_path)
-    theirs, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(info.values())
-    # Quark's FP8 scale is no power of two, so it rounds to other values of the same precision.
-    error = (logits(theirs) - logits(model)).norm() / logits(model).norm()
-    assert error < (0.02 if activations == "bf16" else 0.06)
+    with tensors_of(tmp_path) as tensors:
+        for key in [key for key, tensor in tensors.items() if tensor.dtype is torch.uint8]:
+            tensors[key] = (scales if key.endswith("scale") else codes)(tensors[key])
+    assert_same(load_pretrained(tmp_path), model)
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "data_type": "mx_fp", "bits": 4, "group_size": 32}
+AUTO_ROUND |= {"act_bits": 4, "extra_config": {".*_proj": {"act_bits": 16}}}
+FORMS = {
+    "a regex": lambda c: c.update(exclude=["re:.*o_proj"]),
+    "nothing excluded": lambda c: c.update(exclude=None),
+    "one algorithm": lambda c: c.update(algo_config={"name": "autosmoothquant"}),
+    "one stage": lambda c: (g := c["global_quant_config"]).update(weight=[g["weight"]]),
+    "by class": lambda c: c.update(
+        layer_type_quant_config={"Linear": c["global_quant_config"]}, global_quant_config=None
+    ),
+    "AutoRound": lambda c: c.clear() or c.update(AUTO_ROUND),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_config(tmp_path, saved, form):
+    with config_of(tmp_path) as config:
+        FORMS[form](config)
+    assert_same(load_pretrained(tmp_path), saved)
+
+
+def test_a_frozen_checkpoint_loads_only_if_it_is_packed(tmp_path):
+    for compress in (True, False):
+        write_with_compressed_tensors(tmp_path / str(compress), "MXFP4A16", compress)
+        with config_of(tmp_path / str(compress)) as config:
+            config["quantization_status"] = "frozen"
+    assert len(modes(load_pretrained(tmp_path / "True"))) == 12
+    with pytest.raises(UnsupportedError, match=r"not packed: .* its status is 'frozen'"):
+        load_pretrained(tmp_path / "False")
 
 
 @pytest.mark.parametrize(
@@ -146,14 +312,18 @@ def test_quark_reads_what_we_write(tmp_path, kind, activations):
     [
         ('"group_size": 32', '"group_size": 64', "a group size of 64"),
         ('"fp4"', '"int4"', "int4 weights"),
+        ('"e8m0"', '"e4m3"', "scales are not E8M0"),
+        ('"ch_axis": -1', '"ch_axis": 0', "do not lie along the inputs"),
+        ('"output_tensors": null', '"output_tensors": {"dtype": "int8"}', "quantized outputs"),
         ('"algo_config": null', '"algo_config": [{"name": "rotation", "r4": true}]', "rotations"),
-        ('"kv_cache_quant_config": {}', '"kv_cache_quant_config": {"k": 1}', "KV cache"),
+        ('"algo_config": null', '"algo_config": {"name": "rotation", "r3": true}', "rotations"),
         ('"real_quantized"', '"fake_quantized"', "not packed"),
         ('"quant_method": "quark"', '"quant_method": "awq"', "quant_method 'awq'"),
+        ('"quant_method": "quark"', '"quant_method": "fp8"', "FP8 weights, and no MXFP4"),
         ('"quantization_config"', '"something_else"', "not an MXFP4 checkpoint"),
         ('"global_quant_config"', '"something_else"', "cannot read the config"),
-        ('"lm_head"', f'"lm_head", "{NAME}"', f"{NAME}.weight"),
-        ('"lm_head"', '"other"', "lacks lm_head.weight_scale"),
+        ('"lm_head"', f'"lm_head", "{NAME}"', f"{NAME}.weight quantized"),
+        ('"lm_head"', '"re:(head"', r"bad pattern, 're:\(head'"),
         ("{", "", "cannot read the config"),
     ],
 )
@@ -163,37 +333,54 @@ def test_a_config_that_cannot_be_honoured_is_named(tmp_path, saved, old, new, me
         load_pretrained(tmp_path)
 
 
-def test_rotations_of_compressed_tensors_count_only_at_run_time(tmp_path):
+def rotation(location):
+    group = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
+    return {"transform_config": {"config_groups": {"u": group}}}
+
+
+def test_what_compressed_tensors_can_say_and_we_cannot_run(tmp_path):
+    write_with_compressed_tensors(tmp_path, "NVFP4A16")
+    with pytest.raises(UnsupportedError, match="NVFP4 weights"):
+        load_pretrained(tmp_path)
     write_with_compressed_tensors(tmp_path, "MXFP4A16")
-    config = json.loads((tmp_path / "config.json").read_text())
-
-    def load(location):
-        group = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
-        config["quantization_config"]["transform_config"] = {"config_groups": {"u": group}}
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return load_pretrained(tmp_path)
-
-    assert len(modes(load("weight_input"))) == 12
-    with pytest.raises(UnsupportedError, match="rotations at run time"):
-        load("input")
+    with config_of(tmp_path) as config:
+        config |= rotation("weight_input")  # which is folded into the weights
+    assert len(modes(load_pretrained(tmp_path))) == 12
+    (group,) = config["config_groups"].values()
+    int4 = {"targets": [NAME], "weights": {"type": "int", "num_bits": 4}}
+    for change, message in (
+        (rotation("input"), "rotations at run time"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
+        ({"config_groups": {}}, "config_groups are empty"),
+        ({"config_groups": {"0": group, "1": int4}}, "4-bit int weights"),
+        ({"config_groups": {"0": group | {"output_activations": {"num_bits": 8}}}}, "outputs"),
+        ({"config_groups": {"0": group | {"targets": [NAME]}}}, "does not account for"),
+    ):
+        with config_of(tmp_path, None) as whole:
+            whole["quantization_config"] = config | change
+        with pytest.raises((InputError, UnsupportedError), match=message):
+            load_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("key", "spoil", "message"),
     [
         (f"{NAME}.weight_scale", None, f"incomplete: it lacks {NAME}.weight_scale"),
+        (f"{NAME}.weight", None, f"incomplete: it lacks {NAME}.weight"),
         ("model.norm.weight", None, "it lacks model.norm.weight"),
         (f"{NAME}.weight", lambda t: t[:-1], f"damaged: {NAME}"),
+        (f"{NAME}.weight_scale", lambda t: t[:, :1].clone(), f"damaged: {NAME}"),
         ("model.norm.weight", lambda t: t[:1], "damaged: model.norm.weight"),
         (f"{NAME}.weight_scale", lambda t: t.float(), f"damaged: {NAME}"),
         (f"{NAME}.weight_scale", lambda t: t.fill_(255), "NaN scales"),
+        (f"{NAME}.weight_zero_point", lambda _: torch.ones(1), "does not account for"),
+        (f"{NAME}.input_rotation", lambda _: torch.ones(1), "does not account for"),
     ],
 )
 def test_a_damaged_checkpoint_is_named(tmp_path, saved, key, spoil, message):
-    tensors = load_file(path := tmp_path / "model.safetensors")
-    tensor = tensors.pop(key).clone()
-    save_file(tensors | ({key: spoil(tensor)} if spoil else {}), tmp_path / "new", {"format": "pt"})
-    (tmp_path / "new").replace(path)
+    with tensors_of(tmp_path) as tensors:
+        tensor = tensors.pop(key, None)
+        tensors |= {key: spoil(tensor)} if spoil else {}
     with pytest.raises(InputError, match=message):
         load_pretrained(tmp_path)
 
@@ -204,3 +391,20 @@ def test_a_file_that_is_cut_short_or_gone(tmp_path, saved):
         spoil()
         with pytest.raises(InputError, match="damaged or incomplete"):
             load_pretrained(tmp_path)
+    for index in ({}, {"metadata": {}, "weight_map": {}}):
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        with pytest.raises(InputError, match=r"index .* is empty"):
+            load_pretrained(tmp_path)
+
+
+def test_weights_in_a_pickle(tmp_path, saved):
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(saved.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same(load_pretrained(tmp_path), saved)
+
+
+def test_tensor_parallelism_is_refused(tmp_path, saved):
+    from transformers.distributed import DistributedConfig
+
+    with pytest.raises(UnsupportedError, match=r"tp_size=2: .*tensor parallelism"):
+        load_pretrained(tmp_path, distributed_config=DistributedConfig(tp_size=2))

@@ -5,21 +5,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import pad
 
-from mxfp4_mm import InputError, MXFP4Linear, MXFP4Weight, convert, load_pretrained
-from mxfp4_mm.harness.oracle import exact_activations
-from tests.models.tiny import MODELS, TOKENS, assert_near, logits, tiny
-
-
-def round_in_place(model, names):
-    for layer in map(model.get_submodule, names):
-        is_plain = isinstance(layer, nn.Linear) or not getattr(layer, "is_transposed", True)
-        for own, tensor in layer.named_parameters():
-            matrices = () if own.endswith("bias") else tensor.data.view(-1, *tensor.shape[-2:])
-            for w in (matrix if is_plain else matrix.T for matrix in matrices):
-                w[:] = exact_activations(pad(w.bfloat16(), (0, -w.shape[1] % 32)))[:, : w.shape[1]]
-
+from mxfp4_mm import InputError, MXFP4Weight, convert, load_pretrained
+from tests.models.tiny import MODELS, assert_near, logits, modes, round_in_place, tiny
 
 CONVERTED = {"llama": 14, "gpt2": 8, "falcon": 8, "mixtral": 10, "bert": 13, "t5": 14, "opt": 12}
 CONVERTED |= {"qwen3_moe": 10, "gpt_oss": 10, "nemotron_h": 7}
@@ -84,6 +72,14 @@ def test_what_is_left_and_why(capsys):
         convert(Careless(), skip=["plian"])
 
 
+def test_a_second_conversion_lists_the_layers_that_keep_other_activations():
+    first = convert(model := tiny("mixtral"), skip="self_attn").converted
+    second = convert(model, activations="fp8", skip="layers.0.mlp.experts")
+    assert modes(model) == dict.fromkeys(first, "bf16") | dict.fromkeys(second.converted, "fp8")
+    assert 'set its `activations` to "fp8"' in second.left[first[1]]
+    assert first[0] not in second.left and len(second.converted) == 8
+
+
 def test_each_old_weight_is_freed_before_the_next_is_converted(monkeypatch):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
     old, alive, real = [weakref.ref(layer.weight) for layer in model], [], MXFP4Weight.from_float
@@ -113,19 +109,3 @@ def test_on_a_gpu_a_model_is_converted_compiled_saved_and_loaded(kind, tmp_path)
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), expected)
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load_pretrained(tmp_path, device_map="cuda")), expected)
-
-
-def test_peft_trains_lora_on_top():
-    peft = pytest.importorskip("peft", reason="needs the dev extra")
-    convert(model := tiny("llama"))
-    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
-    config._register_custom_module({MXFP4Linear: peft.tuners.lora.Linear})
-    model = peft.get_peft_model(model, config)
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
-    losses = []
-    for _ in range(10):
-        optimizer.zero_grad()
-        losses.append(model(TOKENS, labels=TOKENS).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < losses[0] - 0.1

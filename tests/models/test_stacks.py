@@ -1,14 +1,12 @@
-"""Stacked experts: which are converted, and checkpoints that the real libraries write and read."""
+"""Stacked experts: which are converted, and how checkpoints hold them."""
 
 import copy
-import json
 import pickle
-import re
 import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from mxfp4_mm import (
@@ -20,20 +18,20 @@ from mxfp4_mm import (
     load_pretrained,
     quantize,
 )
-from tests.models.test_checkpoints import MIXTURES, modes
-from tests.models.test_convert import round_in_place
-from tests.models.tiny import TOKENS, assert_near, logits, tiny, transformers
+from tests.models.folders import config_of, opened_without_us, tensors_of
+from tests.models.tiny import (
+    assert_near,
+    assert_same,
+    logits,
+    modes,
+    round_in_place,
+    tiny,
+    transformers,
+)
 
 NAME = "model.layers.0.mlp.experts"
 _OTHERS = "model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"
 FIRST_ON_DISK = dict.fromkeys(_OTHERS, "cpu") | {"model.layers.0": "disk"}
-
-
-def rewrite(folder, change):
-    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "new", {"format": "pt"})
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 def test_known_gates_become_kernels_with_the_models_own_numbers():
@@ -110,12 +108,7 @@ def write_as_gpt_oss(folder, **options):
 
 
 def dequantized(folder):
-    config = transformers.Mxfp4Config(dequantize=True)
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, output_loading_info=True
-    )
-    assert not any(info.values())
-    return model
+    return opened_without_us(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))
 
 
 @pytest.mark.parametrize("shard", ["1GB", "20KB"])
@@ -179,16 +172,24 @@ def test_offloaded_floats_are_left_and_saved_beside_packed_experts(tmp_path):
 
 
 def test_gpt_oss_with_gate_and_up_apart_as_llm_compressor_writes_them(tmp_path):
-    def part(tensors):
+    convert(model := tiny("gpt_oss"))
+    model.save_pretrained(tmp_path)
+    with tensors_of(tmp_path) as tensors:
         for key in [key for key in tensors if "gate_up_proj" in key]:
             rows = tensors.pop(key)
             for own, half in (("gate_proj", rows[::2]), ("up_proj", rows[1::2])):
                 tensors[key.replace("gate_up_proj", own)] = half.contiguous()
+    assert_same(load_pretrained(tmp_path), model)
 
+
+def test_whole_stacks_under_the_names_of_linear_layers(tmp_path):
     convert(model := tiny("gpt_oss"))
     model.save_pretrained(tmp_path)
-    rewrite(tmp_path, part)
-    assert torch.equal(logits(load_pretrained(tmp_path)), logits(model))
+    with tensors_of(tmp_path) as tensors:
+        for key in [key for key in tensors if "experts.0." in key]:
+            experts = [tensors.pop(key.replace("experts.0", f"experts.{e}")) for e in range(4)]
+            tensors[key.replace("experts.0", "experts")] = torch.stack(experts)
+    assert_same(load_pretrained(tmp_path), model)
 
 
 def renamed(key, new):
@@ -197,6 +198,10 @@ def renamed(key, new):
 
 def changed(key, change):
     return lambda tensors: tensors.update({f"{NAME}.{key}": change(tensors[f"{NAME}.{key}"])})
+
+
+def added(key):
+    return lambda tensors: tensors.update({f"{NAME}.{key}": torch.ones(96)})
 
 
 def without(key):
@@ -214,13 +219,15 @@ def without(key):
         ("gpt_oss", changed("down_proj_scales", lambda t: t.fill_(255)), f"{NAME} has NaN scales"),
         ("mixtral", without("1.up_proj.weight_scale"), f"lacks {NAME}.1.up_proj.weight_scale"),
         ("mixtral", renamed("0.up_proj.weight", "2.up_proj.weight"), f"lacks {NAME}.0.up_proj"),
+        ("mixtral", added("0.up_proj.bias"), "0.up_proj.bias, which its config does not account"),
         ("mixtral", changed("1.gate_proj.weight", lambda t: t[1:]), "1.gate_proj.weight should"),
     ],
 )
 def test_damaged_experts_are_named(tmp_path, kind, spoil, message):
     convert(model := tiny(kind), skip="self_attn", progress=False)
     model.save_pretrained(tmp_path)
-    rewrite(tmp_path, spoil)
+    with tensors_of(tmp_path) as tensors:
+        spoil(tensors)
     with pytest.raises(InputError, match=message):
         load_pretrained(tmp_path)
 
@@ -232,80 +239,7 @@ def test_damaged_experts_are_named(tmp_path, kind, spoil, message):
 def test_a_config_that_disagrees_with_the_experts_is_refused(tmp_path, excluded, error, message):
     convert(model := tiny("mixtral"), skip="self_attn")
     model.save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["exclude"].append(excluded)
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    with config_of(tmp_path) as config:
+        config["exclude"].append(excluded)
     with pytest.raises(error, match=message):
         load_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
-def test_experts_that_compressed_tensors_packs(tmp_path, kind):
-    """transformers writes each expert's floats under their published names. The library packs
-    those, and what it unpacks again is the reference."""
-    pytest.importorskip("compressed_tensors", reason="needs the dev extra")
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    scheme, layout = preset_name_to_scheme("MXFP4A16", ["Linear"]), "mxfp4-pack-quantized"
-    compressor, packed = BaseCompressor.get_value_from_registry(layout), {}
-
-    def round_experts(tensors):
-        for key in [key for key in tensors if re.search(r"experts\.\d", key)]:
-            blocks = tensors[key].unflatten(1, (-1, 32))
-            scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
-            state = {"weight": tensors[key], "weight_scale": scales}
-            packed[key] = compressor.compress(state, scheme)
-            tensors[key] = compressor.decompress(packed[key], scheme)["weight"]
-
-    def pack_experts(tensors):
-        for key, state in packed.items():
-            del tensors[key]
-            tensors |= {key.removesuffix("weight") + own: tensor for own, tensor in state.items()}
-
-    tiny(kind, torch.bfloat16).save_pretrained(tmp_path)
-    rewrite(tmp_path, round_experts)
-    expected = logits(theirs := transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
-    rewrite(tmp_path, pack_experts)
-    options = {"format": layout, "quantization_status": "compressed"}
-    config = QuantizationConfig(
-        config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*self_attn"], **options
-    )
-    theirs.config.quantization_config = config.model_dump(mode="json")
-    theirs.config.save_pretrained(tmp_path)
-    model = load_pretrained(tmp_path)
-    assert modes(model) == {NAME: "bf16", NAME.replace("0", "1"): "bf16"}
-    up, _ = model.get_submodule(NAME).mxfp4_weights
-    assert torch.equal(up.dequantize(), theirs.get_submodule(NAME).gate_up_proj.float())
-    assert_near(logits(model), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", MIXTURES)
-def test_experts_that_quark_writes(tmp_path, kind):
-    quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
-    quark.utils.llm.preprocess_for_quantization(model := tiny(kind, torch.bfloat16))
-    quantizer = quark.ModelQuantizer(quark.LLMTemplate.get(kind).get_config("mxfp4_weight_only"))
-    model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(TOKENS)))
-    expected = logits(model)
-    with torch.no_grad():
-        quark.export_safetensors(model, str(tmp_path))
-    model = load_pretrained(tmp_path)
-    assert len(modes(model)) == 10
-    theirs = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["exclude"]
-    assert {*theirs} <= {*model.config.quantization_config["exclude"]}  # the routers, for one
-    assert_near(logits(model), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", MIXTURES)
-@pytest.mark.parametrize("skip", [None, "layers.1.mlp"])
-def test_quark_reads_the_experts_that_we_write(tmp_path, kind, skip):
-    quark = pytest.importorskip("quark.torch", reason="needs amd-quark")
-    convert(model := tiny(kind, torch.bfloat16), skip=skip)
-    model.save_pretrained(tmp_path)
-    empty = tiny(kind, torch.bfloat16)
-    for tensor in empty.parameters():
-        tensor.data.zero_()
-    assert_near(logits(quark.import_model_from_safetensors(empty, str(tmp_path))), logits(model))

@@ -4,6 +4,10 @@ import copy
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from mxfp4_mm.harness.oracle import exact_activations
 
 transformers = pytest.importorskip("transformers", reason="needs the models extra")
 
@@ -50,10 +54,15 @@ RENAMED = {
     "qwen2_5_vl": {"text_config": TEXT | ROPE, "vision_config": QWEN_VISION},
     "qwen3_vl_moe": {"text_config": FEW | ROPE | {"num_experts": 4}, "vision_config": QWEN_VISION},
     "kimi_k25": {"text_config": LATENT | {"model_type": "deepseek_v3"}, "vision_config": VISION},
-    "minimax_m3_vl": {"text_config": FEW | M3, "vision_config": VISION, "projector_hidden_size": 64},
+    "minimax_m3_vl": {
+        "text_config": FEW | M3,
+        "vision_config": VISION,
+        "projector_hidden_size": 64,
+    },
     "deepseek_v4": FEW | V4 | {"index_n_heads": 2, "index_head_dim": 64},
     "deepseek_v3": LATENT,
     "nomic_bert": TEXT,
+    "llama4_text": TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 96},
 }
 HEADS = {"bert": "SequenceClassification", "t5": "Seq2SeqLM", "nomic_bert": "MaskedLM"}
 TOKENS = torch.arange(3, 15).view(2, 6)
@@ -82,3 +91,31 @@ def logits(model):
 def assert_near(result, expected):
     """The layers round their inputs and results to bf16, and nothing else may differ."""
     assert (result - expected).norm() < 0.02 * expected.norm()
+
+
+def modes(model):
+    return {n: m.activations for n, m in model.named_modules() if hasattr(m, "activations")}
+
+
+def assert_same(model, other):
+    assert type(model) is type(other) and modes(model) == modes(other)
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def round_in_place(model, names):
+    for layer in map(model.get_submodule, names):
+        is_plain = isinstance(layer, nn.Linear) or not getattr(layer, "is_transposed", True)
+        for own, tensor in layer.named_parameters():
+            matrices = () if own.endswith("bias") else tensor.data.view(-1, *tensor.shape[-2:])
+            for w in (matrix if is_plain else matrix.T for matrix in matrices):
+                w[:] = exact_activations(pad(w.bfloat16(), (0, -w.shape[1] % 32)))[:, : w.shape[1]]
+
+
+def save_tokenizer(folder):
+    """Whose words are their own numbers, but for the last."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(127)} | {"end": 127}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    tokenizer.save_pretrained(folder)
