@@ -1,5 +1,6 @@
 """`mxfp4-mm convert`."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from mxfp4_mm.cli.common import progress
+from mxfp4_mm.cli.common import JsonOption, print_json, progress
 from mxfp4_mm.cli.output import say
 from mxfp4_mm.errors import InputError, describe_error
 from mxfp4_mm.files import read_text, require_writable
@@ -68,6 +69,7 @@ def convert(
         Path | None,
         typer.Option(metavar="FILE", help="Print the perplexity on this text, before and after."),
     ] = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Round a model's weights to MXFP4, and save it with its tokenizer."""
     asked = MXFP4Config(activations, skip, format)
@@ -89,12 +91,16 @@ def convert(
     with draft_of(output) as draft:
         for each in (converted, *preprocessors.values()):
             each.save_pretrained(draft)
-    say(f"{done}\nSaved in {output}.")
+    lines, report = [str(done), f"Saved in {output}."], dataclasses.asdict(done)
     if pieces:
         after = perplexity(converted, progress(pieces, "Perplexity after"))
         del converted
-        before = perplexity(
-            open_model(model, config, **place), progress(pieces, "Perplexity before")
-        )
+        floats = open_model(model, config, **place)
+        before = perplexity(floats, progress(pieces, "Perplexity before"))
         count = sum(piece.numel() for piece in pieces)
-        say(f"Perplexity over {count:,} tokens: {before:.2f} before, {after:.2f} after.")
+        lines.append(f"Perplexity over {count:,} tokens: {before:.2f} before, {after:.2f} after.")
+        report["perplexity"] = {"tokens": count, "before": before, "after": after}
+    if as_json:
+        print_json(report)
+    else:
+        say("\n".join(lines))

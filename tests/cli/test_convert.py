@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -74,6 +75,6 @@ def test_a_model_without_a_tokenizer_is_converted_but_not_measured(cli, tmp_path
     arguments = "convert", tmp_path, "-o", tmp_path / "out"
     code, _, log = cli(*arguments, "--text", __file__)
     assert code == 2 and "has no tokenizer" in log
-    code, _, log = cli(*arguments)
+    code, printed, log = cli(*arguments, "--json")
     assert code == 0 and "warning: no tokenizer will be saved" in log
-    assert len(modes(load_pretrained(tmp_path / "out"))) == 14
+    assert [*modes(load_pretrained(tmp_path / "out"))] == json.loads(printed)["converted"] != []

@@ -408,3 +408,6 @@ def test_tensor_parallelism_is_refused(tmp_path, saved):
 
     with pytest.raises(UnsupportedError, match=r"tp_size=2: .*tensor parallelism"):
         load_pretrained(tmp_path, distributed_config=DistributedConfig(tp_size=2))
+    saved.config.distributed_config = DistributedConfig(tp_size=2)  # as from_pretrained sets it
+    with pytest.raises(UnsupportedError, match="tensor parallelism"):
+        type(saved).from_pretrained(tmp_path, config=saved.config)
