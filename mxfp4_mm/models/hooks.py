@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers import AutoQuantizationConfig
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.models.conversion import mxfp4_layers, some, warn_of_unalike_layers
+from mxfp4_mm.models.conversion import FORMATS, mxfp4_layers, some, warn_of_unalike_layers
 from mxfp4_mm.models.folders import draft_of
 from mxfp4_mm.models.loading import METHOD
 from mxfp4_mm.models.loading_config import LoadingConfig, set_config, stored_config
@@ -40,18 +40,15 @@ def _save(own: Callable[..., Any], model: Any, *arguments: Any, **options: Any) 
         set_config(model.config, None)
     if not layers or getattr(model, "_hf_peft_config_loaded", False):  # which saves an adapter
         return own(model, *arguments, **options)
-    if adapted := [
-        name for name, module in model.named_modules() if "base_layer" in module._modules
-    ]:
+    adapted = [name for name, module in model.named_modules() if "base_layer" in module._modules]
+    if adapted:
         raise InputError(f"model: {some(adapted)} has an adapter; save the PeftModel instead")
     call = inspect.signature(own).bind(model, *arguments, **options)
     layout = Layout(model, call.arguments.get("save_original_format", True))
     warn_of_unalike_layers(model)
     set_config(model.config, LoadingConfig(layout.config()))
-    folder, conversions = (
-        call.arguments["save_directory"],
-        getattr(model, "_weight_conversions", None),
-    )
+    folder = call.arguments["save_directory"]
+    conversions = getattr(model, "_weight_conversions", None)
     try:
         model._weight_conversions = [Storing(layout)]
         with draft_of(folder) as draft:
@@ -83,23 +80,19 @@ def _load(
 def _choose(own: Callable[..., Any], config: Any, asked: Any, *more: Any, **options: Any) -> Any:
     """transformers chooses by the format's name, but only some folders of a format are MXFP4."""
     stored, is_asked = stored_config(config), getattr(asked, "quant_method", None) == METHOD
-    if stored is None or not (
-        is_asked or (take_every_mxfp4_folder.cache_info().currsize and is_mxfp4(stored))
-    ):
+    is_registered = take_every_mxfp4_folder.cache_info().currsize
+    if stored is None or not (is_asked or (is_registered and is_mxfp4(stored))):
         return own(config, asked, *more, **options)
     if getattr(asked, "dequantize", False):  # which the format's own library does
         set_config(config, stored | {"dequantize": True})
         return own(config, asked, *more, **options)
-    read_scheme(stored)  # so that a refusal comes before any download
     if getattr(asked, "skip", None):
-        raise InputError(
-            "skip: this checkpoint is quantized already, so its files say which layers"
-        )
-    settings: dict[str, Any] = (
-        {"format": "compressed-tensors"} if stored["quant_method"] == "compressed-tensors" else {}
-    )
-    settings |= {k: v for k, v in vars(asked).items() if v is not None} if is_asked else {}
-    set_config(config, LoadingConfig(**settings | {"stored": stored}))
+        raise InputError("skip: this checkpoint is quantized already")
+    read_scheme(stored)  # so that a refusal comes before any download
+    ours = LoadingConfig(**{**(vars(asked) if is_asked else {}), "stored": stored})
+    if not ours.format and stored["quant_method"] in FORMATS:
+        ours.format = stored["quant_method"]
+    set_config(config, ours)
     return own(config, None, *more, **options)
 
 
@@ -110,8 +103,5 @@ def take_every_mxfp4_folder() -> None:
     @wraps(AutoQuantizationConfig, "from_dict", staticmethod)
     def _parse(own: Callable[..., Any], quantization_config_dict: Any) -> Any:
         stored = quantization_config_dict
-        return (
-            LoadingConfig(stored)
-            if is_mxfp4(stored) and not stored.get("dequantize")
-            else own(stored)
-        )
+        is_ours = is_mxfp4(stored) and not stored.get("dequantize")
+        return LoadingConfig(stored) if is_ours else own(stored)

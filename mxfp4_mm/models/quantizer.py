@@ -23,6 +23,7 @@ from mxfp4_mm.models.stored import damaged, incomplete, unaccounted
 
 _QUANTIZATION_KEY = re.compile(r"weight_(global|zero|g_idx)|_quantizer|rotation|transform")
 _NOT_ROUNDED = "its weight is not in the files, or holds NaN or infinity"
+_STAYS_FLOATS = f"a layer stays floats, since {_NOT_ROUNDED}"
 
 
 def refuse_sharding(distributed: Any) -> None:
@@ -82,11 +83,8 @@ class Mxfp4Quantizer(HfQuantizer):
         if wrong and not config.ignore_mismatched_sizes:
             raise damaged(f"{some(sorted(wrong))} has a shape that its config does not allow")
         model._weight_conversions = reader.used_conversions()
-        for name in reader.to_pack:
-            note = (
-                f"a layer stays floats, since {_NOT_ROUNDED}" if self.conversion else EXPANDED_MXFP4
-            )
-            self.notes[note].append(name)
+        if reader.to_pack:
+            self.notes[_STAYS_FLOATS if self.conversion else EXPANDED_MXFP4] += reader.to_pack
         if done := self.conversion:
             done.left |= dict.fromkeys(reader.to_pack, _NOT_ROUNDED)
             done.converted = [name for name in done.converted if name not in done.left]
@@ -101,10 +99,9 @@ class Mxfp4Quantizer(HfQuantizer):
         unused = [k for k in info.unexpected_keys if _QUANTIZATION_KEY.search(k.split(".")[-1])]
         if unused:
             raise unaccounted(some(sorted(unused)))
-        if notes := [
-            f"{note} ({some(names)})" for note, names in self.__dict__.pop("notes").items()
-        ]:
-            warnings.warn(f"In {model.name_or_path}, {'; '.join(notes)}.", stacklevel=1)
+        if self.notes:
+            notes = "; ".join(f"{note} ({some(names)})" for note, names in self.notes.items())
+            warnings.warn(f"In {model.name_or_path}, {notes}.", stacklevel=1)
         for layer in (layers := mxfp4_layers(model)).values():
             layer.requires_grad_(False).saved_as = config.format
         self.quantization_config = LoadingConfig(Layout(model).config() if layers else None)

@@ -110,6 +110,7 @@ QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "is_dynamic": True}
         (QUARK_MX | {"scale_format": "e4m3"}, "dynamic per_group fp4"),
         (QUARK_MX | {"dtype": "fp6_e2m3"}, "dynamic per_group fp6_e2m3"),
         ([QUARK_MX, QUARK_FP8], "dynamic per_group fp4"),
+        (QUARK_FP8 | {"is_dynamic": False}, "static per_channel fp8_e4m3"),
         (QUARK_FP8 | {"qscheme": "per_tensor"}, "dynamic per_tensor fp8_e4m3"),
         (QUARK_FP8 | {"dtype": "fp8_e5m2"}, "dynamic per_channel fp8_e5m2"),
     ],
@@ -226,6 +227,32 @@ def test_fp8_layers_are_expanded_and_the_user_is_told_once(tmp_path, preset):
     assert_has_values_of(model, floats)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(lambda t: t * torch.nan, "NaN"), (lambda t: t.T, "have the shape")]
+)
+def test_damaged_fp8_scales_are_named(tmp_path, spoil, message):
+    pack_files(
+        tmp_path,
+        "llama",
+        {".*o_proj": "MXFP4A16", NAME: "FP8_BLOCK"},
+        hidden_size=256,
+        intermediate_size=384,
+    )
+    with tensors_of(tmp_path) as tensors:
+        tensors[f"{NAME}.weight_scale"] = spoil(tensors[f"{NAME}.weight_scale"]).contiguous()
+    with pytest.raises(InputError, match=f"damaged: {NAME}.* {message}"):
+        load_pretrained(tmp_path)
+
+
+def test_a_packed_head_is_not_tied_again(tmp_path):
+    floats = pack_files(tmp_path, "llama", {"lm_head": "MXFP4A16"})
+    with config_of(tmp_path, None) as config:
+        config["tie_word_embeddings"] = True
+    model = load_pretrained(tmp_path)
+    assert [*modes(model)] == ["lm_head"]
+    assert_near(logits(model), logits(floats))
+
+
 def test_deepseek_v4s_own_format(tmp_path):
     schemes = {r".*ffn\.experts": "MXFP4A16", r".*(\.attn\.w[a-z_]+|shared_experts.*)$": "MXFP8"}
     pack_files(tmp_path, "deepseek_v4", schemes)
@@ -276,8 +303,6 @@ def test_codes_and_scales_of_other_types(tmp_path, codes, scales):
     assert_same(load_pretrained(tmp_path), model)
 
 
-AUTO_ROUND = {"quant_method": "auto-round", "data_type": "mx_fp", "bits": 4, "group_size": 32}
-AUTO_ROUND |= {"act_bits": 4, "extra_config": {".*_proj": {"act_bits": 16}}}
 FORMS = {
     "a regex": lambda c: c.update(exclude=["re:.*o_proj"]),
     "nothing excluded": lambda c: c.update(exclude=None),
@@ -286,7 +311,6 @@ FORMS = {
     "by class": lambda c: c.update(
         layer_type_quant_config={"Linear": c["global_quant_config"]}, global_quant_config=None
     ),
-    "AutoRound": lambda c: c.clear() or c.update(AUTO_ROUND),
 }
 
 
@@ -295,6 +319,19 @@ def test_forms_of_config(tmp_path, saved, form):
     with config_of(tmp_path) as config:
         FORMS[form](config)
     assert_same(load_pretrained(tmp_path), saved)
+
+
+def test_the_config_of_auto_round(tmp_path):
+    floats = pack_files(tmp_path, "llama", {".*up_proj": "MXFP4A16", ".*o_proj": "MXFP8"})
+    own = {NAME: {"act_bits": 16}, ".*o_proj": {"bits": 8}}
+    with config_of(tmp_path) as config:
+        config.clear()
+        config.update(quant_method="auto-round", data_type="mx_fp", extra_config=own)
+        config.update(bits=4, act_bits=4, group_size=32)
+    with pytest.warns(UserWarning, match="FP8 weights were expanded"):
+        model = load_pretrained(tmp_path)
+    assert [*modes(model).values()] == ["bf16", "mxfp4"]
+    assert_has_values_of(model, floats)
 
 
 def test_a_frozen_checkpoint_loads_only_if_it_is_packed(tmp_path):
@@ -347,10 +384,12 @@ def test_what_compressed_tensors_can_say_and_we_cannot_run(tmp_path):
         config |= rotation("weight_input")  # which is folded into the weights
     assert len(modes(load_pretrained(tmp_path))) == 12
     (group,) = config["config_groups"].values()
+    asymmetric = group["weights"] | {"symmetric": False}
     int4 = {"targets": [NAME], "weights": {"type": "int", "num_bits": 4}}
     for change, message in (
         (rotation("input"), "rotations at run time"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
+        ({"config_groups": {"0": group | {"weights": asymmetric}}}, "asymmetric"),
         ({"config_groups": {}}, "config_groups are empty"),
         ({"config_groups": {"0": group, "1": int4}}, "4-bit int weights"),
         ({"config_groups": {"0": group | {"output_activations": {"num_bits": 8}}}}, "outputs"),

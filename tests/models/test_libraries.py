@@ -40,6 +40,12 @@ NAME = "model.layers.0.mlp.up_proj"
 Auto = transformers.AutoModelForCausalLM
 
 
+def run_python(code, folder):
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 @pytest.fixture
 def registered(monkeypatch):
     """Only for this test, since others take transformers by itself as their reference."""
@@ -192,12 +198,18 @@ pipeline = transformers.pipeline("text-generation", "smol-mxfp4")
 print(pipeline("The capital of France is", max_new_tokens=8, do_sample=False))
 assert "mxfp4_mm" not in sys.modules
 """
-    for code in (f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{snippet[1]}", use):
-        done = subprocess.run(
-            [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-    assert "Paris" in done.stdout
+    run_python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{snippet[1]}", tmp_path)
+    assert "Paris" in run_python(use, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_part_that_is_the_first_thing_converted_is_saved_with_its_whole(tmp_path):
+    code = "import mxfp4_mm, tests.models.tiny as t; model = t.tiny('llama'); "
+    run_python(
+        code + f"mxfp4_mm.convert(model.model.layers); model.save_pretrained({str(tmp_path)!r})",
+        ROOT,
+    )
+    assert len(modes(load_pretrained(tmp_path))) == 14
 
 
 def with_lora(peft, model, **options):

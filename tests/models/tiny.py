@@ -32,6 +32,7 @@ MODELS = {
     "qwen3_moe": MIXTURE | {"num_experts": 12},
     "gpt_oss": MIXTURE | {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 1.5},
     "nemotron_h": UNGATED | {"layers_block_type": ["moe", "attention"]},
+    "zamba": DECODER | {"num_hidden_layers": 4, "layers_block_type": ["hybrid", "mamba"] * 2},
     "bert": SIZES | {"intermediate_size": 96},
     "t5": SEQ2SEQ | {"d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
