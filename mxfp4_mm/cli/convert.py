@@ -11,10 +11,10 @@ import typer
 from mxfp4_mm.cli.common import JsonOption, print_json, progress
 from mxfp4_mm.cli.output import say
 from mxfp4_mm.errors import InputError, describe_error
-from mxfp4_mm.files import read_text, require_writable
 from mxfp4_mm.models.folders import draft_of
 from mxfp4_mm.models.loading import MXFP4Config, open_model, read_config
 from mxfp4_mm.models.perplexity import perplexity, windows
+from mxfp4_mm.support.files import read_text, require_writable
 
 
 def _preprocessors(source: str, config: Any) -> dict[str, Any]:

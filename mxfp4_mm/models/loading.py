@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.files import read_json
 from mxfp4_mm.models.conversion import Skip, require_options, require_transformers_5
+from mxfp4_mm.support.files import read_json
 
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
