@@ -93,7 +93,8 @@ def test_each_old_weight_is_freed_before_the_next_is_converted(monkeypatch):
     assert alive == [4, 3, 2, 1]
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_it_compiles_with_no_graph_break(kind):
     convert(model := tiny(kind, torch.bfloat16))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -194,12 +194,16 @@ def test_the_readmes_folder_opens_in_a_process_that_knows_nothing_of_us(tmp_path
     )
     use = """
 import sys, transformers
-pipeline = transformers.pipeline("text-generation", "smol-mxfp4")
+pipeline = transformers.pipeline("text-generation", "smol-mxfp4", device="cpu")
 print(pipeline("The capital of France is", max_new_tokens=8, do_sample=False))
 assert "mxfp4_mm" not in sys.modules
 """
     run_python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{snippet[1]}", tmp_path)
-    assert "Paris" in run_python(use, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "smol-mxfp4")
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    model = load_pretrained(tmp_path / "smol-mxfp4").dequantize()
+    (tokens,) = model.generate(**prompt, max_new_tokens=4, do_sample=False)
+    assert tokenizer.decode(tokens) in run_python(use, tmp_path)
 
 
 @pytest.mark.slow

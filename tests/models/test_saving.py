@@ -22,7 +22,7 @@ from tests.models.tiny import (
 )
 
 TENSORS = "compressed-tensors"
-QUICK = {"llama", "gpt2", "mixtral"}
+QUICK = {"gpt2", "mixtral"}
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:.*converted unalike")
 
