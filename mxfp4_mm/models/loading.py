@@ -1,7 +1,6 @@
 """The three ways to have transformers load a model with MXFP4 layers."""
 
 import copy
-import importlib
 import json
 import os
 from collections.abc import Iterable
@@ -40,7 +39,7 @@ class MXFP4Config:
         require_transformers_5("MXFP4Config")
         if isinstance(self.skip, Iterable) and not isinstance(self.skip, str):
             self.skip = [*self.skip]
-        importlib.import_module("mxfp4_mm.models.quantizer")  # which transformers then knows
+        from mxfp4_mm.models import quantizer  # noqa: F401  (which registers it)
 
     def to_dict(self) -> dict[str, Any]:
         skip = repr(self.skip) if callable(self.skip) else self.skip
@@ -53,12 +52,11 @@ def register_quantizer() -> None:
     Other folders load as before. It holds for the whole process, and a second call does nothing.
     """
     require_transformers_5("register_quantizer")
-    from mxfp4_mm.models.hooks import take_every_mxfp4_folder
+    from mxfp4_mm.models import hooks, quantizer  # noqa: F401  (which registers it)
 
-    importlib.import_module("mxfp4_mm.models.quantizer")
-    take_every_mxfp4_folder()
+    hooks.take_every_mxfp4_folder()
     if find_spec("peft"):
-        importlib.import_module("mxfp4_mm.models.lora")
+        from mxfp4_mm.models import lora  # noqa: F401  (which wraps peft)
 
 
 def read_config(source: str, options: dict[str, Any]) -> Any:
