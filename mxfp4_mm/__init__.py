@@ -10,7 +10,7 @@ from mxfp4_mm.format import dequantize, quantize, quantize_fp8
 from mxfp4_mm.layer import MXFP4Linear, precompile
 from mxfp4_mm.layouts import pack_weight
 from mxfp4_mm.models.conversion import convert
-from mxfp4_mm.models.loading import load_pretrained
+from mxfp4_mm.models.loading import MXFP4Config, load_pretrained, register_quantizer
 from mxfp4_mm.ops.gemm import gemm
 from mxfp4_mm.ops.linear import grouped_linear, linear, plan
 from mxfp4_mm.problem import Plan, Problem
@@ -23,6 +23,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "InputError",
+    "MXFP4Config",
     "MXFP4Experts",
     "MXFP4Linear",
     "MXFP4Weight",
@@ -44,5 +45,6 @@ __all__ = [
     "precompile",
     "quantize",
     "quantize_fp8",
+    "register_quantizer",
     "register_strategy",
 ]
