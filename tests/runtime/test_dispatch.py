@@ -122,7 +122,7 @@ def test_on_an_mi355x_auto_keeps_a_standard_weight_in_our_kernel_at_large_m():
 
 def test_tuned_choices_serve_the_values_of_m_between_them_with_or_without_a_bias():
     pytest.importorskip("triton")
-    for m, width in ((4, 64), (20, 128), (128, 256)):
+    for m, width in ((4, 64), (20, 128), (22, 32), (128, 256)):
         key = TuningKey("gfx950", 256, "triton", Shape(m, 100, 96), BF16)
         TuningTable(tuning_table_path()).save_config(
             key, Tuned(LinearConfig(16, width, 512, 4, 2), 1)
@@ -135,7 +135,7 @@ def test_tuned_choices_serve_the_values_of_m_between_them_with_or_without_a_bias
         return int(columns) if depth == "512" else None
 
     widths = {m: width(m) for m in (1, 2, 4, 5, 17, 20, 21, 40, 128, 256, 257)}
-    assert [*widths.values()] == [None, 64, 64, 128, 128, 128, 128, 256, 256, 256, None]
+    assert [*widths.values()] == [None, 64, 64, 128, 128, 128, 32, 256, 256, 256, None]
     assert width(20, BF16._replace(bias=True)) == 128
     assert width(20, BF16._replace(dtype="float16")) is width(20, n=101) is None
     stored = json.loads(tuning_table_path().read_text())
@@ -209,6 +209,15 @@ def test_the_bias_may_change_its_dtype_between_calls(mine, monkeypatch):
     for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.bfloat16):
         linear(X, WEIGHT, BIAS.to(dtype))
     assert seen == [torch.bfloat16] * 4
+
+
+def test_no_kernel_is_given_more_rows_than_it_can_index(mine, monkeypatch):
+    seen, real = [], torch_linear
+    monkeypatch.setenv("MXFP4_STRATEGY", "mine")
+    monkeypatch.setattr("mxfp4_mm.runtime.dispatch.MAX_ELEMENTS", 16 * 128)
+    monkeypatch.setitem(globals(), "torch_linear", lambda *a: seen.append(len(a[1])) or real(*a))
+    linear(X[:1].repeat(40, 1), WEIGHT)
+    assert seen == [16, 16, 8]
 
 
 def test_importing_the_package_hooks_no_module():
