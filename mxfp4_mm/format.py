@@ -4,6 +4,8 @@ Every kernel is held to this definition, and to that of FP8 activations here. Fo
 gives the same bytes as aiter's `dynamic_mxfp4_quant`.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from mxfp4_mm.errors import InputError
@@ -18,6 +20,8 @@ SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 # Conversions take this many values at a time, which bounds their temporaries.
 _CHUNK_VALUES = {"cpu": 1 << 19}
 _GPU_CHUNK_VALUES = 1 << 25
+# What takes the place of `expand_blocks` on a type of device. `ops/expand.py` adds a GPU's.
+EXPANSIONS: dict[str, Callable[..., torch.Tensor]] = {}
 
 
 def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
@@ -80,7 +84,12 @@ def dequantize(
             f"scales: expected shape {[*lead, k // BLOCK]} on {packed.device}, "
             f"got {list(scales.shape)} on {scales.device}"
         )
-    pairs, exponents = packed.reshape(-1, BLOCK // 2), scales.reshape(-1, 1)
+    expand = EXPANSIONS.get(packed.device.type, expand_blocks)
+    return expand(packed.reshape(-1, BLOCK // 2), scales.reshape(-1, 1), dtype).view(*lead, k)
+
+
+def expand_blocks(pairs: torch.Tensor, exponents: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From uint8 `[B, 16]` and `[B, 1]` to `[B, 32]`."""
     out = pairs.new_empty((len(pairs), BLOCK), dtype=dtype)
     # Built on the device, without a host copy, so that this can be captured in a graph.
     byte = torch.arange(256, dtype=torch.int32, device=pairs.device)
@@ -88,7 +97,7 @@ def dequantize(
     for part in _block_chunks(pairs):
         values = table.index_select(0, pairs[part].flatten().int()).view(-1, BLOCK)
         out[part] = values * _decode_e8m0(exponents[part].int()).to(dtype)
-    return out.view(*lead, k)
+    return out
 
 
 def quantize_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

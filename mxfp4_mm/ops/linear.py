@@ -13,6 +13,7 @@ from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import dequantize, require_tensor
 from mxfp4_mm.layouts import unshuffle_padded
+from mxfp4_mm.ops import expand  # noqa: F401  (which gives `dequantize` its kernel)
 from mxfp4_mm.ops.transforms import batching_rule, is_observed, is_transformed, run_directly
 from mxfp4_mm.problem import Plan, require_activations
 from mxfp4_mm.runtime.adapters import group_of_rows

@@ -26,9 +26,13 @@ Tensor = torch.Tensor
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
+def uses_triton(device: torch.device, backend: str | None) -> bool:
+    return backend != "torch" and triton_serves(target_of(device)) and is_installed("triton")
+
+
 @functools.cache
 def _steps_for(device: torch.device, backend: str | None) -> Any:
-    if backend == "torch" or not (triton_serves(target_of(device)) and is_installed("triton")):
+    if not uses_triton(device, backend):
         return None
     from mxfp4_mm.backends.triton.experts import TritonSteps
 

@@ -87,6 +87,8 @@ EMULATED = {
     "gfx942 fused 19x176x1856": "275a0069a68ce6f6",
     "gfx942 asm 19x176x1856": "766c5b3a14624838",
     "gfx942 default 300x1008x256": "6f0ff7beb8def12b",
+    "gfx950 expand": "66f4367158c902e1",
+    "gfx942 expand": "f96e1d09ce5b906d",
 }
 
 
