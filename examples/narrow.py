@@ -1,7 +1,9 @@
 """A plug-in with a Triton kernel of its own, for the task's smallest M.
 
-    export MXFP4_PLUGINS=examples/narrow.py
-    mxfp4-mm check --strategy narrow
+    mxfp4-mm example -o mine.py && export MXFP4_PLUGINS=mine.py
+    mxfp4-mm check --strategy narrow      # with no GPU, in Triton's interpreter
+    mxfp4-mm inspect --strategy narrow    # compiled for the MI355X, beside our kernel
+    mxfp4-mm tune                         # on a GPU, which tries each of its candidates
     mxfp4-mm bundle --strategy 1-16:narrow,fused -o out/submission.py
 
 It is the plainest kernel that quantizes inside the GEMM, so it is a place to start from.
@@ -14,7 +16,7 @@ import triton.language as tl
 from mxfp4_mm import Plan, Problem, Strategy
 from mxfp4_mm.backends.triton.format import tl_multiply, tl_quantize, tl_scale_offset
 
-ROWS, COLUMNS, BLOCK = 16, 64, 256
+ROWS, LEAST_BLOCK = 16, 256
 
 
 @triton.jit
@@ -51,24 +53,33 @@ def refusal(problem: Problem) -> str | None:
     m, _, k = problem.shape
     if problem.target.capabilities.vendor is None:
         return f"it needs a GPU that Triton serves, got {problem.target.arch}"
-    if m > ROWS or k % BLOCK:
-        return f"it takes M up to {ROWS}, and K in multiples of {BLOCK}"
+    if m > ROWS or k % LEAST_BLOCK:
+        return f"it takes M up to {ROWS}, and K in multiples of {LEAST_BLOCK}"
     return None
 
 
-def plan(problem: Problem) -> Plan:
+def candidates(problem: Problem) -> list[dict[str, int]]:
+    """What `tune` tries. Until it has, `plan` gets the first."""
+    blocks = [block for block in (LEAST_BLOCK, 512) if problem.shape.k % block == 0]
+    return [{"columns": columns, "block": block} for columns in (64, 32, 16) for block in blocks]
+
+
+def plan(problem: Problem, config: dict[str, int]) -> Plan:
+    columns, block = config["columns"], config["block"]
     (m, n, k), gpu = problem.shape, problem.target.capabilities
     has_fp4 = gpu.fp4_conversion and gpu.scaled_matrix
     options = {"matrix_instr_nonkdim": 16} if gpu.vendor == "amd" else {}
 
     def run(a: torch.Tensor, b_shuffle: torch.Tensor, b_scale_sh: torch.Tensor) -> torch.Tensor:
         out = a.new_empty((m, n))
-        narrow_kernel[(triton.cdiv(n, COLUMNS),)](
-            a, b_shuffle, b_scale_sh, out, m, n, k, ROWS, COLUMNS, BLOCK, has_fp4, **options
+        narrow_kernel[(triton.cdiv(n, columns),)](
+            a, b_shuffle, b_scale_sh, out, m, n, k, ROWS, columns, block, has_fp4, **options
         )
         return out
 
-    return Plan("narrow", "triton", f"{ROWS}x{COLUMNS}x{BLOCK}", run)
+    return Plan("narrow", "triton", f"{ROWS}x{columns}x{block}", run)
 
 
-NARROW = Strategy("narrow", "one plain Triton kernel for M up to 16", refusal, plan)
+NARROW = Strategy(
+    "narrow", "one plain Triton kernel for M up to 16", refusal, plan, candidates=candidates
+)

@@ -4,6 +4,7 @@ import warnings
 
 from mxfp4_mm.problem import TASK_OPERATION, Plan, Problem
 from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.strategies.candidates import plan_of
 from mxfp4_mm.strategies.default import DEFAULT
 from mxfp4_mm.strategies.fused import FUSED, fused_accepts
 
@@ -44,7 +45,7 @@ def auto_refusal(problem: Problem) -> str | None:
 
 
 def plan_auto(problem: Problem) -> Plan:
-    return auto_choice(problem).plan(problem)
+    return plan_of(auto_choice(problem), problem)
 
 
 AUTO = Strategy(

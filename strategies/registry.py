@@ -5,6 +5,7 @@ from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.strategies.asm import ASM
 from mxfp4_mm.strategies.auto import AUTO
 from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.strategies.candidates import plan_of
 from mxfp4_mm.strategies.csv import CSV
 from mxfp4_mm.strategies.default import DEFAULT
 from mxfp4_mm.strategies.fused import FUSED
@@ -39,7 +40,7 @@ def plan_strategy(name: str, problem: Problem) -> Plan:
         raise UnsupportedError(f"strategy {strategy.name} does not compute {problem.operation}")
     if reason := strategy.refusal(problem):
         raise UnsupportedError(f"strategy {strategy.name} cannot run {problem.shape}: {reason}")
-    plan = strategy.plan(problem)
+    plan = plan_of(strategy, problem)
     if not isinstance(plan, Plan):
         raise InputError(f"strategy {strategy.name}: expected a Plan, got {type(plan).__name__}")
     return plan

@@ -9,6 +9,7 @@ from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.shapes import MAX_ELEMENTS, Shape, require_shape
 from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.strategies.candidates import plan_of
 
 
 class Route(NamedTuple):
@@ -94,5 +95,5 @@ def routed(routes: Sequence[Route], strategies: Mapping[str, Strategy]) -> Strat
         ",".join(map(str, routes)),
         "a strategy for each shape",
         refusal,
-        lambda problem: strategies[route_for(routes, problem.shape).strategy].plan(problem),
+        lambda problem: plan_of(strategies[route_for(routes, problem.shape).strategy], problem),
     )

@@ -18,6 +18,7 @@ from mxfp4_mm.bundling.seal import seal
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import TASK_OPERATION, Settings, TuningKey
 from mxfp4_mm.runtime.plugins import PLUGINS
+from mxfp4_mm.strategies.candidates import OWN_CONFIG
 from mxfp4_mm.strategies.registry import STRATEGIES, routes_named
 from mxfp4_mm.support.files import read_text
 
@@ -31,6 +32,7 @@ if "torch" not in sys.modules:  # HIP reads this when it starts, which it cannot
 
 _REGISTRIES, _ENTRY, _STANDINS = "bundle_registries", "bundle_entry", f"{PACKAGE}.bundling.standins"
 _NAMED = Origin(f"{PACKAGE}.strategies.registry", "strategy_named")
+_PLANNED = Origin(f"{PACKAGE}.strategies.candidates", "plan_of")
 _REPLACEMENTS = {
     Origin(f"{PACKAGE}.{module}", name): Origin(new_module, name)
     for module, name, new_module in (
@@ -129,6 +131,8 @@ def _flatten(settings: Settings, names: list[str]) -> Flattener:
         f"{table}[{source_of(n)}] = {holders[n]}" for n in names if n in PLUGINS and holders[n]
     ]
     replacements = dict(_REPLACEMENTS)
+    if not any(STRATEGIES[name].candidates for name in names):
+        replacements[_PLANNED] = Origin(_STANDINS, _PLANNED.name)
     if not plugins:  # which may ask for any routes, and so need them parsed
         replacements[_NAMED] = Origin(_STANDINS, _NAMED.name)
         if len(routes := routes_named(settings.strategy)) > 1:
@@ -142,8 +146,8 @@ def _flatten(settings: Settings, names: list[str]) -> Flattener:
     return Flattener(generated, plugins, lambda name: _is_joined(name, plugins), replacements)
 
 
-def _for_the_task(table: Mapping[TuningKey, Any], backend: str) -> dict[TuningKey, Any]:
-    keys = (key for key in table if (key.backend, key.operation) == (backend, TASK_OPERATION))
+def _for_the_task(table: Mapping[TuningKey, Any], *backends: str) -> dict[TuningKey, Any]:
+    keys = (key for key in table if key.backend in backends and key.operation == TASK_OPERATION)
     return {key: table[key] for key in sorted(keys)}
 
 
@@ -168,10 +172,11 @@ def make_bundle(settings: Settings) -> Bundle:
     # The tables go in only where the code that is reached reads them.
     bare = replace(settings, tile_rows=(), tuned={}, winners={}, cache_dir=None)
     reads = _flatten(bare, sorted(names)).reads
+    kernels = [OWN_CONFIG + name for name in names if STRATEGIES[name].candidates]
     baked = replace(
         bare,
         tile_rows=tuple(settings.tile_rows) if reads("plan_from_table") else (),
-        tuned=_for_the_task(settings.tuned, TRITON.backend) if reads("tuned") else {},
+        tuned=_for_the_task(settings.tuned, TRITON.backend, *kernels) if reads("tuned") else {},
         winners=winners if "auto" in names else {},
     )
     flat = _flatten(baked, sorted(names))

@@ -45,6 +45,10 @@ def unless_capturing(replay: Gemm, launch: Gemm) -> Gemm:
     return replay
 
 
+def plan_of(strategy: Strategy, problem: Problem) -> Plan:
+    return strategy.plan(problem)
+
+
 def strategy_named(name: str) -> Strategy:
     return STRATEGIES[name]
 

@@ -53,6 +53,8 @@ def _register(strategy: Strategy, module: str) -> None:
         )
     if not (callable(strategy.refusal) and callable(strategy.plan)):
         raise InputError(f"{file}: the refusal and the plan of {name!r} must be functions")
+    if not (strategy.candidates is None or callable(strategy.candidates)):
+        raise InputError(f"{file}: the candidates of {name!r} must be a function of the problem")
     if STRATEGIES.get(name) is strategy:
         return
     if name in STRATEGIES:

@@ -3,7 +3,8 @@
 All of a user's environments share one file, so every release must read what later ones write. 0.1.0
 refuses a table for one entry that it does not know, and drops unknown keys when it writes. So
 whatever is newer stands under the key "extras", with a copy in a file of its own. 0.2.0 is as
-strict with "entries" there, so other calls than the task's stand under "operations".
+strict with "entries" there, so other calls than the task's, and strategies' own configurations,
+stand under "operations".
 """
 
 import re
@@ -17,6 +18,7 @@ from mxfp4_mm.backends.families import FAMILIES
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import TASK_OPERATION, Operation, TuningKey
 from mxfp4_mm.shapes import Shape, require_shape
+from mxfp4_mm.strategies.candidates import OWN_CONFIG
 from mxfp4_mm.support.files import read_json, write_json
 from mxfp4_mm.target import MI355X, Target
 
@@ -35,7 +37,7 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 
 
 class Tuned(NamedTuple):
-    config: Any  # a kernel's configuration, or the name of a strategy
+    config: Any  # a kernel's configuration, a strategy's own as a dict, or a strategy's name
     microseconds: float
 
 
@@ -63,9 +65,14 @@ def _require_fields(entry: Any, **more: type) -> None:
             raise InputError(f"{name}: expected {types[0].__name__}, got {entry.get(name)!r}")
 
 
+def arch_named(text: str) -> str:
+    """An architecture, from its own name in any form or from that of a product."""
+    arch = text.strip().lower().split(":")[0]
+    return next((to for name, to in _PRODUCTS.items() if re.search(rf"\b({name})\b", arch)), arch)
+
+
 def _parse_key(entry: Any, backend: str, serves: Callable[[Target], bool]) -> TuningKey:
-    arch = entry["arch"].strip().lower().split(":")[0]
-    arch = next((to for name, to in _PRODUCTS.items() if re.search(rf"\b({name})\b", arch)), arch)
+    arch = arch_named(entry["arch"])
     target = Target(MI355X.device, "", arch, entry["compute_units"])
     if not (re.fullmatch(r"cpu|gfx\w+|sm_\d+", arch) and serves(target)):
         raise _NotForUsError(f"no device that runs it has the arch {entry['arch']!r}")
@@ -100,10 +107,14 @@ def _parse_entry(entry: Any) -> tuple[TuningKey, Tuned]:
     return _parse_key(entry, family.backend, family.serves), Tuned(config, entry["microseconds"])
 
 
-def _parse_winner(entry: Any) -> tuple[TuningKey, Tuned]:
-    _require_fields(entry, backend=str, strategy=str)
-    key = _parse_key(entry, entry["backend"], lambda target: target.kind != "unsupported")
-    return key, Tuned(entry["strategy"].strip().lower(), entry["microseconds"])
+def _parse_strategy(entry: Any) -> tuple[TuningKey, Tuned]:
+    """The winner of a race, or with a "config" a strategy's own configuration."""
+    is_own = "config" in entry
+    _require_fields(entry, strategy=str, **({"config": dict} if is_own else {"backend": str}))
+    name = entry["strategy"].strip().lower()
+    backend = OWN_CONFIG + name if is_own else entry["backend"]
+    key = _parse_key(entry, backend, lambda target: target.kind != "unsupported")
+    return key, Tuned(entry["config"] if is_own else name, entry["microseconds"])
 
 
 class TuningTable:
@@ -150,8 +161,8 @@ class TuningTable:
             try:
                 if not isinstance(entry, dict):
                     raise InputError(f"expected an object, got {entry!r}")
-                is_winner = label == "winner" or (label == "operation" and "strategy" in entry)
-                yield entry, *(_parse_winner if is_winner else _parse_entry)(entry)
+                is_named = label == "winner" or (label == "operation" and "strategy" in entry)
+                yield entry, *(_parse_strategy if is_named else _parse_entry)(entry)
             except (_NotForUsError, InputError) as reason:
                 # A later release may write under "extras" what this one would take for damage.
                 if isinstance(reason, InputError) and label == "entry":
@@ -171,6 +182,9 @@ class TuningTable:
         self.save()
 
     def save_config(self, key: TuningKey, tuned: Tuned) -> None:
+        if isinstance(tuned.config, dict):
+            name = key.backend.removeprefix(OWN_CONFIG)
+            return self._put("operation", key, tuned, strategy=name, config=tuned.config)
         name = next(name for name, (_, kind) in _KERNELS.items() if kind is type(tuned.config))
         label = "entry" if name in _KERNELS_OF_0_1 else "extra entry"
         self._put(label, key, tuned, kernel=name, config=asdict(tuned.config))
