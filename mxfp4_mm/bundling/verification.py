@@ -1,4 +1,4 @@
-"""Trying a bundle before it is written: it must import, plan for an MI355X, and be right here."""
+"""Trying a bundle before it is written: it must be right here, and compile for an MI355X."""
 
 import contextlib
 import os
@@ -7,19 +7,20 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from mxfp4_mm.backends.base import is_installed
-from mxfp4_mm.backends.triton.inspection import inspect_problem
 from mxfp4_mm.bundling.bundle import SUPPLIED_MODULES, Bundle
 from mxfp4_mm.bundling.flatten import PACKAGE
 from mxfp4_mm.bundling.server_rules import broken_rules
 from mxfp4_mm.errors import InputError, describe_error
 from mxfp4_mm.harness.jobs import judge, load_submission
-from mxfp4_mm.harness.worker import JobError, Worker
+from mxfp4_mm.harness.without_gpu import call_on_zeros, on_absent_gpu
+from mxfp4_mm.harness.worker import JobError, Pool
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.target import MI355X, Target
@@ -31,6 +32,8 @@ class Verdict(NamedTuple):
     faults: list[str]
     ran: list[Shape]  # right on this machine
     not_run: str | None  # why the other shapes were not run
+    compiled: Sequence[Shape] = ()  # whose every Triton kernel compiled for an MI355X
+    not_compiled: str | None = None  # why the other shapes were not compiled
 
 
 @contextlib.contextmanager
@@ -65,13 +68,19 @@ def _problem(bundle: dict[str, Any], names: dict[str, str], shape: Shape, target
     return problem(own_shape(*shape), own_target(**vars(target)), bundle["SETTINGS"])
 
 
-def _plan_job(path: str, names: dict[str, str], shape: Shape) -> str | None:
-    """Why `shape` has no plan on an MI355X. It plans as far as this machine's libraries allow."""
-    bundle, is_real = _load(path), torch.cuda.is_available() and bool(torch.version.hip)
-    # The server has every library, and aiter's table leaves room for a row at each task shape.
+@contextlib.contextmanager
+def _as_on_the_server(bundle: dict[str, Any], names: dict[str, str]) -> Iterator[None]:
+    """The server has every library, and aiter's table leaves room for a row at each task shape."""
     answers = {"is_installed": lambda *package: True, "aiter_own_row": lambda shape: None}
     pretended = {names[name]: answer for name, answer in answers.items() if name in names}
     with _changed(bundle, pretended), _without(PACKAGE, "aiter"):
+        yield
+
+
+def _plan_job(path: str, names: dict[str, str], shape: Shape) -> str | None:
+    """Why `shape` has no plan on an MI355X. It plans as far as this machine's libraries allow."""
+    bundle, is_real = _load(path), torch.cuda.is_available() and bool(torch.version.hip)
+    with _as_on_the_server(bundle, names):
         problem = _problem(bundle, names, shape, MI355X)
         try:
             bundle[names["plan_strategy"]](problem.settings.strategy, problem)
@@ -91,11 +100,16 @@ def _plan_job(path: str, names: dict[str, str], shape: Shape) -> str | None:
     return None
 
 
-def _fit_job(shape: Shape, config: Any) -> str | None:
-    launches = inspect_problem(Problem(shape, MI355X, Settings()), config).launches
-    needed = max(launch.compiled.metadata.shared for launch in launches)
-    fits = needed <= MI355X.capabilities.shared_bytes
-    return None if fits else f"its tuned configuration needs {needed:,} bytes of LDS"
+def _compile_job(path: str, names: dict[str, str], shape: Shape) -> None:
+    with on_absent_gpu(MI355X):
+        bundle = _load(path)
+        try:
+            with _as_on_the_server(bundle, names):
+                call_on_zeros(bundle["custom_kernel"], Problem(shape, MI355X, Settings()))
+        except ImportError as error:
+            if (error.name or "").split(".")[0] != "aiter":
+                raise
+            raise JobError("aiter's kernels are not ours to compile", "absent") from error
 
 
 def _run_job(path: str, names: dict[str, str], problem: Problem) -> dict[str, Any]:
@@ -108,42 +122,69 @@ def _run_job(path: str, names: dict[str, str], problem: Problem) -> dict[str, An
     own = _problem(bundle, names, problem.shape, problem.target)
     if reason := bundle[names["strategy_named"]](own.settings.strategy).refusal(own):
         return {"verdict": "skipped", "reason": str(reason)}
-    return judge(kernel, problem, runs=0)
+    return judge(kernel, problem)
 
 
-def _require_plans(worker: Worker, path: str, bundle: Bundle) -> None:
+def _require_plans(worker: Pool, path: str, bundle: Bundle) -> None:
     for shape in TASK_SHAPES:
-        key = Problem(shape, MI355X, bundle.settings).tuning_key("triton")
         try:
             reason = worker.run(_plan_job, path, bundle.names, shape)
-            if not reason and key in bundle.settings.tuned and is_installed("triton"):
-                reason = worker.run(_fit_job, shape, bundle.settings.tuned[key])
         except JobError as failure:
             reason = failure.reason
         if reason:
             raise InputError(f"not written, as it has no plan for {shape} on an MI355X: {reason}")
 
 
-def verify(bundle: Bundle, problems: Sequence[Problem], timeout: float) -> Verdict:
+def _compiled(verdict: Verdict, path: str, names: dict[str, str], timeout: float) -> Verdict:
+    """`verdict`, with what came of compiling each of the task's shapes."""
+    compiled, not_compiled = [], None
+    with (
+        Pool(timeout, hides_gpus=True) as pool,
+        pool.spread(partial(pool.run, _compile_job, path, names), TASK_SHAPES) as futures,
+    ):
+        for shape, done in zip(TASK_SHAPES, futures, strict=True):
+            try:
+                done.result()
+                compiled.append(shape)
+            except JobError as failure:
+                fault = f"it would fail on {shape} on an MI355X: {failure.reason}"
+                if failure.kind == "refusal":
+                    raise InputError(f"not written, as {fault}") from failure
+                if failure.kind != "absent":
+                    return verdict._replace(faults=[fault])
+                not_compiled = not_compiled or failure.reason
+    return verdict._replace(compiled=compiled, not_compiled=not_compiled)
+
+
+def verify(
+    bundle: Bundle, problems: Sequence[Problem], timeout: float, compiles: bool = True
+) -> Verdict:
     """Settings that cannot serve the task raise. It runs on `problems`, where this machine can."""
     if faults := broken_rules(bundle.text):
         return Verdict([f"the server would refuse it: {fault}" for fault in faults], [], None)
     if others := sorted(bundle.libraries - _ON_THE_SERVER):
         warnings.warn(f"it imports {', '.join(others)}, which the server may lack", stacklevel=1)
     ran, not_run = [], None
-    with tempfile.TemporaryDirectory() as folder, Worker(timeout) as worker:
+    # On a GPU a run is mostly compiling. On a CPU each would use every core.
+    pool = Pool(timeout) if any(p.target.kind != "cpu" for p in problems) else Pool(timeout, most=1)
+    with tempfile.TemporaryDirectory() as folder, pool:
         Path(path := os.path.join(folder, "submission.py")).write_bytes(bundle.text.encode())
         step = "it cannot be imported"
         try:
-            worker.run(_import_job, path)
-            _require_plans(worker, path, bundle)
-            for problem in problems:
-                step = f"it fails on {problem.shape} here"
-                row = worker.run(_run_job, path, bundle.names, problem)
-                if row["verdict"] == "fail":
-                    raise JobError(row["reason"], "error")
-                ran += [problem.shape] * (row["verdict"] == "pass")
-                not_run = not_run or row["reason"]
+            pool.run(_import_job, path)
+            _require_plans(pool, path, bundle)
+            with pool.spread(partial(pool.run, _run_job, path, bundle.names), problems) as futures:
+                for problem, done in zip(problems, futures, strict=True):
+                    step = f"it fails on {problem.shape} here"
+                    if (row := done.result())["verdict"] == "fail":
+                        raise JobError(row["reason"], "error")
+                    ran += [problem.shape] * (row["verdict"] == "pass")
+                    not_run = not_run or row["reason"]
         except JobError as failure:
             return Verdict([f"{step}: {failure.reason}"], ran, not_run)
-    return Verdict([], ran, not_run)
+        verdict = Verdict([], ran, not_run)
+        if not compiles:
+            return verdict._replace(not_compiled="--no-compile was given")
+        if not is_installed("triton"):
+            return verdict._replace(not_compiled="Triton is not installed")
+        return _compiled(verdict, path, bundle.names, timeout)

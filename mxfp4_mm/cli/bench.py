@@ -58,7 +58,9 @@ def times_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
         if row["verdict"] != "skipped"
     ]
     for name, mean in geometric_means(rows).items():
-        cells.append(["geomean", name, "", time(mean["mean_us"]), "", *versus(mean)])
+        title = "geomean of {shapes}/{of_shapes}".format(**mean) if "shapes" in mean else "geomean"
+        beside = f" (auto: {time(mean['auto_us'])})" if "auto_us" in mean else ""
+        cells.append([title, name, "", time(mean["mean_us"]) + beside, "", *versus(mean)])
     return ["M x N x K", "strategy", "backend", unit, "GB/s", *BASELINES, "speedup"], cells
 
 

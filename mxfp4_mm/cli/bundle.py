@@ -25,11 +25,15 @@ from mxfp4_mm.support.files import require_writable, write_atomically
 
 
 def write_bundle(
-    output: Path, settings: Settings, problems: Sequence[Problem], timeout: float
+    output: Path,
+    settings: Settings,
+    problems: Sequence[Problem],
+    timeout: float,
+    compiles: bool = True,
 ) -> dict[str, Any]:
     """Write it if it passes, after a run on `problems`. Otherwise the result lists its faults."""
     made = make_bundle(settings)
-    verdict = verify(made, problems, timeout)
+    verdict = verify(made, problems, timeout, compiles)
     if not verdict.faults:
         write_atomically(output, made.text.encode())
     path = f"./{output}" if str(output).startswith("-") else str(output)
@@ -46,6 +50,8 @@ def write_bundle(
         "packed_characters": packed_size(made.text),
         "ran": list(map(str, verdict.ran)),
         "not_run": verdict.not_run,
+        "compiled": list(map(str, verdict.compiled)),
+        "not_compiled": verdict.not_compiled,
         "faults": verdict.faults,
         "command": shlex.join(["popcorn-cli", "submit", "--no-tui", *where, path]),
     }
@@ -67,6 +73,10 @@ def bundle(
         typer.Option("--shape", metavar="MxNxK", help="Run it here on this, not the task's ten."),
     ] = None,
     run: Annotated[bool, typer.Option(help="Run it on this machine before writing it.")] = True,
+    compiles: Annotated[
+        bool,
+        typer.Option("--compile/--no-compile", help="Compile its kernels for an MI355X first."),
+    ] = True,
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
     as_json: JsonOption = False,
 ) -> None:
@@ -79,7 +89,7 @@ def bundle(
     chosen = Selection(shapes).problems(TASK_SHAPES) if run else []
     for problem in chosen:
         require_memory(problem)
-    report = write_bundle(output, replace(settings, strategy=name), chosen, timeout)
+    report = write_bundle(output, replace(settings, strategy=name), chosen, timeout, compiles)
     for fault in report["faults"]:
         typer.echo(f"not written, as {fault}", err=True)
     if report["faults"]:
@@ -89,11 +99,16 @@ def bundle(
         return
     ran = f"It was run here, and was right, on {len(report['ran'])} of {len(chosen)} shapes."
     skipped = f" The rest cannot run here: {report['not_run']}." * bool(report["not_run"])
+    compiled = f"Its Triton kernels, if any, compile there on {len(report['compiled'])} of them."
+    compiled += f" The rest were not compiled: {report['not_compiled']}." * bool(
+        report["not_compiled"]
+    )
     say(
         f"Wrote {report['path']}, {report['bytes']:,} bytes, which keeps the server's rules.\n"
         f"Strategy {name}, backend {settings.backend or 'by device'}, {report['tuned_shapes']} "
         f"tuned shapes, {report['raced_shapes']} raced shapes, {report['csv_rows']} CSV rows.\n"
         "It imports without the package, and has a plan for each task shape on an MI355X.\n"
+        f"{compiled}\n"
         f"{ran if run else 'It was not run.'}{skipped}\n"
         "The leaderboard closed on 2026-04-07. This is the command that uploads to it:\n\n"
         f"  {report['command']}"

@@ -38,6 +38,7 @@ def check(
     ]
     count = Counter(row["verdict"] for row in runs.rows)
     total = f"{count['pass']} pass and {count['fail']} fail, at rtol = atol = {RTOL}."
+    total += f" {count['skipped']} were skipped." * bool(count["skipped"])
     columns = "M x N x K", "strategy", "backend", "device", "largest error", "verdict"
     print_table(columns, cells, "\n".join([*problems_found(runs.rows), *runs.notes, total]))
     raise runs.exit()

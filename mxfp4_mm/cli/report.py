@@ -17,16 +17,29 @@ from mxfp4_mm.cli.bundle import write_bundle
 from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, progress
 from mxfp4_mm.cli.output import say
 from mxfp4_mm.cli.report_page import report_page
+from mxfp4_mm.cli.runs import FilesArgument, file_entrants, file_names
 from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.cli.tune import kernel_row, open_search, race_row
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.harness.entrants import Entrant, geometric_means, strategy_entrant, with_baselines
+from mxfp4_mm.harness.entrants import (
+    Entrant,
+    check_and_time,
+    geometric_means,
+    strategy_entrant,
+    with_baselines,
+)
 from mxfp4_mm.harness.jobs import Row, baselines_job
 from mxfp4_mm.harness.provenance import provenance
 from mxfp4_mm.harness.saved_runs import problem_label
-from mxfp4_mm.harness.search import Search
+from mxfp4_mm.harness.search import Candidate, Search
 from mxfp4_mm.harness.trials import require_memory
-from mxfp4_mm.harness.tuner import config_candidates, strategy_label
+from mxfp4_mm.harness.tuner import (
+    config_candidates,
+    own_candidates,
+    source_label,
+    strategy_candidates,
+    strategy_label,
+)
 from mxfp4_mm.harness.worker import DEFAULT_TIMEOUT, JobError, Runner
 from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.tuning_table import TuningTable
@@ -65,11 +78,17 @@ def _resumed(path: Path, about: dict[str, Any]) -> dict[str, Any]:
 class Report:
     """The steps of one run. `state` is the content of report.json."""
 
-    def __init__(self, folder: Path, state: dict[str, Any], search: Search, runs: int) -> None:
-        self.folder, self.state, self.search, self.runs = folder, state, search, runs
+    def __init__(
+        self, folder: Path, state: dict[str, Any], search: Search, files: Sequence[Entrant]
+    ) -> None:
+        self.folder, self.state, self.search, self.runs = folder, state, search, state["runs"]
         self.table = folder / "tuning.json"
         names = sorted(STRATEGIES, key=lambda name: name != "auto")
         self.entrants = [strategy_entrant(name, search.timer, isolate=True) for name in names]
+        self.entrants += files
+        self.labels = {name: strategy_label(name) for name in names}
+        self.labels |= {each.name: source_label(f"file {each.name}", each.name) for each in files}
+        self._listed: dict[str, dict[str, list[Candidate]]] = {}
 
     def save(self) -> None:
         self.state["geometric_means"] = geometric_means(self.state["results"])
@@ -97,63 +116,110 @@ class Report:
             self.save()
             return None
 
+    def _candidates(self, problem: Problem) -> dict[str, list[Candidate]]:
+        """Those of each strategy that has any."""
+        if problem.label not in self._listed:
+            found = {"fused": config_candidates(problem)} | own_candidates(self.search, problem)
+            self._listed[problem.label] = {name: own for name, own in found.items() if own}
+        return self._listed[problem.label]
+
+    def compile(self, checked: Sequence[Problem], tuned: Sequence[Problem]) -> None:
+        """What the checks and the first round need, at once, since that is most of a short run."""
+        pairs = [
+            (problem, each)
+            for problem in checked
+            for each in strategy_candidates(problem)
+            if (self._find("checks", problem, each.value) or {}).get("label") != each.label
+        ]
+        for problem in tuned:
+            lists = self._candidates(problem).values()
+            pairs += [(problem, each) for own in lists for each in own[1 : _CANDIDATES_BY_ROUND[0]]]
+        self.search.precompile(pairs, "Compiling")
+
     def check(self, problems: Sequence[Problem]) -> None:
         pairs = [(entrant, problem) for problem in problems for entrant in self.entrants]
         for entrant, problem in progress(pairs, "Checking"):
-            label = strategy_label(entrant.name)
-            if (self._find("checks", problem, entrant.name) or {}).get("label") != label:
-                row = entrant.row(problem, runs=0)
-                if row["verdict"] != "pass":  # so that the race does not meet it again
+            label, old = (
+                self.labels[entrant.name],
+                self._find("checks", problem, entrant.name) or {},
+            )
+            is_file = entrant.name not in STRATEGIES  # which may since have got what it lacked
+            if old.get("label") != label or (is_file and old["verdict"] == "skipped"):
+                row = entrant.check(problem)
+                if row["verdict"] != "pass" and not is_file:  # so that the race does not meet it
                     self.search.journal.record(problem, label, row["reason"])
-                self._put("checks", problem, row | {"label": label})
+                if old != row | {"label": label}:
+                    self._drop_results(problem)
+                    self._put("checks", problem, row | {"label": label})
+
+    def _drop_results(self, problem: Problem) -> None:
+        kept = (row for row in self.state["results"] if problem_label(row) != problem.label)
+        self.state["results"] = [*kept]
 
     def tune(self, problems: Sequence[Problem]) -> None:
         for limit in _CANDIDATES_BY_ROUND:
             for problem in problems:
                 if self.search.has_time():
                     self.attempt(f"Tuning {problem.label}", self._tune_problem, problem, limit)
+        self.state["left_out"] = [line for each in problems if (line := self._left_out(each))]
+
+    def _left_out(self, problem: Problem) -> str | None:
+        known, parts = self.search.journal.of(problem), []
+        for name, own in self._candidates(problem).items():
+            if untried := sum(each.label not in known for each in own):
+                parts.append(f"{untried} of {len(own)} candidates of {name}")
+        if not (self._find("tuning", problem) or {}).get("raced"):
+            parts.append("the race of the strategies")
+        return f"{problem.label}: {', '.join(parts)}" if parts else None
 
     def _tune_problem(self, problem: Problem, limit: int) -> None:
         row = dict(self._find("tuning", problem) or {})
-        labels, before = sorted(map(strategy_label, STRATEGIES)), row.get("best")
-        if config_candidates(problem) and row.get("limit", 0) < limit:
-            row |= kernel_row(self.search, problem, self.table, limit)
-            if self.search.has_time():
-                row["limit"] = limit
-        if row.get("raced") != labels or row.get("best") != before:
+        labels, known = sorted(map(strategy_label, STRATEGIES)), self.search.journal.of(problem)
+        for name, own in self._candidates(problem).items():
+            old = row if name == "fused" else row.get("plugins", {}).get(name, {})
+            is_new = "best" not in old or any(each.label not in known for each in own[:limit])
+            if is_new and self.search.has_time():
+                found = kernel_row(self.search, problem, self.table, name, own[:limit])
+                if found["best"] != old.get("best"):
+                    row["raced"] = None
+                if name == "fused":
+                    row |= found | {"limit": limit}
+                else:
+                    row["plugins"] = row.get("plugins", {}) | {name: found}
+        if row.get("raced") != labels:
             row["raced"] = None
             if self.search.has_time():
                 found = race_row(self.search, problem, self.table)
-                row |= {key: found[key] for key in ("winner", "strategies_us", "left_out")}
-                row["raced"] = labels if self.search.has_time() else None
+                row |= {key: found[key] for key in ("winner", "tied", "strategies_us", "left_out")}
+                is_whole = all(each.label in known for each in strategy_candidates(problem))
+                row["raced"] = labels if is_whole else None
         if row != self._find("tuning", problem):
-            self.state["results"] = [
-                r for r in self.state["results"] if problem_label(r) != problem.label
-            ]
+            self._drop_results(problem)
             self._put("tuning", problem, row)
 
-    def _bench_row(self, entrant: Entrant, problem: Problem, times: Row) -> Row:
-        checked = self._find("checks", problem, entrant.name)
-        if checked and checked["verdict"] != "pass":
-            return dict(checked)
-        row = entrant.row(problem, self.runs, _SECONDS_PER_TIMING)
-        if "mean_us" in row and not times:
-            arguments = baselines_job, problem, self.runs, _SECONDS_PER_TIMING
-            times |= (
-                self.attempt(f"The baselines on {problem.label}", self.search.timer.run, *arguments)
-                or {}
-            )
-        return with_baselines(row, times)
+    def _bench_problem(self, problem: Problem) -> None:
+        """Times are comparable only if they were taken in turns, so one that lacks redoes all."""
+        checks = {e: self._find("checks", problem, e.name) or {} for e in self.entrants}
+        right = [each for each in self.entrants if checks[each].get("verdict", "pass") == "pass"]
+        rows = {each: dict(checks[each]) for each in self.entrants if each not in right}
+        if not all("runs" in (self._find("results", problem, e.name) or {}) for e in right):
+            timed, times = check_and_time(right, problem, self.runs, _SECONDS_PER_TIMING), None
+            if any("mean_us" in row for row in timed):
+                job = self.search.timer.run, baselines_job, problem, self.runs, _SECONDS_PER_TIMING
+                times = self.attempt(f"The baselines on {problem.label}", *job)
+            rows |= {
+                e: with_baselines(row, times or {}) for e, row in zip(right, timed, strict=True)
+            }
+        for entrant in self.entrants:
+            if entrant in rows:
+                self._put("results", problem, rows[entrant])
 
     def bench(self, problems: Sequence[Problem]) -> None:
         forget_settings()
         self.search.timer.run(forget_settings)  # so that both read the finished table
         self.state["settings"] = provenance(problems[0].target, current_settings())["settings"]
         for problem in progress(problems, "Benchmarking"):
-            times: Row = {}
-            for entrant in self.entrants:
-                if (self._find("results", problem, entrant.name) or {}).get("runs") is None:
-                    self._put("results", problem, self._bench_row(entrant, problem, times))
+            self._bench_problem(problem)
 
     def bundle(self, problems: Sequence[Problem]) -> None:
         typer.echo("Bundling", err=True)
@@ -170,6 +236,7 @@ class Report:
 def report(
     selection: Selection,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")],
+    files: FilesArgument = None,
     minutes: Annotated[float, typer.Option(min=0, help="The time to take, tuning included.")] = 30,
     runs: RunsOption = None,
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
@@ -185,6 +252,7 @@ def report(
     _, target, settings = checked[0]
     for problem in checked:
         require_memory(problem)
+    names = file_names(files, checked)
     with ExitStack() as stack:
         table = Path(os.path.abspath(output / "tuning.json"))
         search = stack.enter_context(closing(open_search(table, max(runs // 5, 2), timeout)))
@@ -192,12 +260,16 @@ def report(
         state |= {"runs": runs, "minutes": minutes, "finished": False}
         TuningTable(table).save()
         stack.enter_context(using_tuning_table(table))
-        steps = Report(output, state, search, runs)
+        steps = Report(output, state, search, file_entrants(names, timeout, stack))
         steps.save()
+        steps.attempt("Compiling", steps.compile, checked, timed if minutes else ())
+        compiled = time.monotonic()
         steps.attempt("Checking", steps.check, checked)
-        # The benchmarks and the bundle's run take about as long as the checks, and a little more.
-        state.setdefault("check_seconds", round(time.monotonic() - start, 1))
-        search.deadline = start + 60 * minutes - min(1.5 * state["check_seconds"], 30 * minutes)
+        # The benchmarks and the bundle take a few times as long as the checks. However long
+        # all that takes, tuning gets a third of the time.
+        state.setdefault("check_seconds", round(time.monotonic() - compiled, 1))
+        end = start + 60 * minutes - min(3 * state["check_seconds"], 30 * minutes)
+        search.deadline = max(end, time.monotonic() + 20 * minutes)
         steps.tune(timed)
         state["tuning_ran_out_of_time"] = not search.has_time()
         steps.attempt("Benchmarking", steps.bench, timed)

@@ -7,6 +7,7 @@ from typing import Any
 
 from mxfp4_mm.cli.bench import times_table
 from mxfp4_mm.cli.runs import problems_found
+from mxfp4_mm.cli.tune import config_lines, winner_label
 from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
 from mxfp4_mm.target import MI355X
@@ -51,13 +52,17 @@ def _tuning(state: dict[str, Any]) -> list[str]:
             r.get("tried", 0),
             time(r, "built_in_us"),
             time(r, "best_us"),
-            r.get("winner") or "-",
+            winner_label(r),
         )
         for r in state["tuning"]
     ]
     columns = "M x N x K", "fused candidates", "built-in µs", "tuned µs", "fastest strategy"
     more = "Time ran out. Run the same command again to go on tuning."
-    return ["## Tuning", _table(columns, cells), more * state.get("tuning_ran_out_of_time", False)]
+    lines = [line for row in state["tuning"] for line in config_lines(row)]
+    parts = ["## Tuning", _table(columns, cells), _bullets(lines)]
+    if state.get("left_out"):
+        parts += ["These were left out:", _bullets(state["left_out"])]
+    return [*parts, more * state.get("tuning_ran_out_of_time", False)]
 
 
 def _public_scores(state: dict[str, Any]) -> list[str]:

@@ -1,15 +1,29 @@
 """Strategies and submission files side by side, with one row for each on each shape."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
+from typing import Any
 
-from mxfp4_mm.harness.jobs import Row, file_job, load_job, strategy_job
+from mxfp4_mm.harness.jobs import (
+    Build,
+    Row,
+    check_job,
+    file_kernel,
+    load_job,
+    strategy_kernel,
+    time_job,
+)
+from mxfp4_mm.harness.saved_runs import problem_label
+from mxfp4_mm.harness.timing import Timing
+from mxfp4_mm.harness.without_gpu import gpu_needed
 from mxfp4_mm.harness.worker import JobError, Runner, Worker
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.plugins import PLUGINS
 from mxfp4_mm.strategies.registry import STRATEGIES, routes_named
 
+_TURNS = 10
 BASELINES = ("floor", "blas", "baseline")
 
 
@@ -29,37 +43,108 @@ def uses_a_plugin(strategy: str) -> bool:
 
 
 class Entrant:
-    """A strategy, or a file, with what runs it."""
+    """What `build` makes of a value, which is its name unless one is given, and what runs that."""
 
-    def __init__(self, name: str, runner: Runner, is_file: bool = False) -> None:
-        self.name, self.runner, self.is_file = name, runner, is_file
+    def __init__(self, name: str, runner: Runner, build: Build, value: Any = None) -> None:
+        self.name, self.runner, self.build = name, runner, build
+        self.value = name if value is None else value
         self.failure: JobError | None = None  # that of the last row
-        self._stopped: str | None = None  # why its other shapes are not tried
+        self.stopped: str | None = None  # why its other shapes are not tried
 
-    def row(self, problem: Problem, runs: int, seconds: float = math.inf) -> Row:
-        """Check it on `problem`, and time it unless `runs` is 0."""
+    def failed(self, failure: JobError, problem: Problem) -> Row:
+        self.failure = failure
+        if failure.kind == "hang":
+            self.stopped = f"not run again after it failed on {problem.shape}"
+        verdict = "skipped" if failure.kind in ("memory", "absent") else "fail"
+        return {"verdict": verdict, "reason": failure.reason}
+
+    def run(self, job: Callable[..., Any], problem: Problem, *more: Any) -> Any:
+        return self.runner.run(job, self.build, self.value, problem, *more)
+
+    def _check(self, problem: Problem) -> Row:
+        return self.run(check_job, problem)
+
+    def check(self, problem: Problem) -> Row:
         row: Row = {**problem.described(), "requested": self.name, "device": problem.target.name}
-        row |= {"strategy": self.name, "backend": "file" if self.is_file else None}
+        row |= {"strategy": self.name, "backend": "file" if self.build is file_kernel else None}
         row |= {"kernel": None, "largest_error": None}
-        if self._stopped:
-            return row | {"verdict": "skipped", "reason": self._stopped}
-        self.failure, loaded = None, not self.is_file
+        if self.stopped:
+            return row | {"verdict": "skipped", "reason": self.stopped}
+        self.failure = None
         try:
-            if self.is_file:
-                self.runner.run(load_job, self.name)
-            loaded, job = True, file_job if self.is_file else strategy_job
-            return row | self.runner.run(job, self.name, problem, runs, seconds)
+            return row | self._check(problem)
         except JobError as failure:
-            self.failure = failure
-        if self.failure.kind == "hang" or not loaded:
-            self._stopped = f"not run again after it failed on {problem.shape}"
-        verdict = "skipped" if self.failure.kind == "memory" else "fail"
-        reason = self.failure.reason if loaded else f"on import, {self.failure.reason}"
-        return row | {"verdict": verdict, "reason": reason}
+            return row | self.failed(failure, problem)
+
+
+class FileEntrant(Entrant):
+    """A submission. One process runs it, and another follows it on GPUs that are not here."""
+
+    def __init__(self, path: str, timeout: float) -> None:
+        super().__init__(path, Worker(timeout), file_kernel)
+        self.elsewhere = Worker(timeout, hides_gpus=True)
+
+    def close(self) -> None:
+        self.runner.close()
+        self.elsewhere.close()
+
+    def _check(self, problem: Problem) -> Row:
+        is_loaded = False
+        try:
+            self.runner.run(load_job, self.name)
+            is_loaded = True
+            return super()._check(problem)
+        except JobError as here:
+            failure = gpu_needed(self.elsewhere, self.name, problem, here) or here
+            if failure.kind == "absent":
+                # Each further shape would cost the start of a process, only to say the same.
+                self.stopped = failure.reason if here.kind == "crash" or not is_loaded else None
+            elif not is_loaded:
+                self.stopped = f"not run again after it failed on {problem.shape}"
+                failure = JobError(f"on import, {failure.reason}", failure.kind)
+            raise failure from None
 
 
 def strategy_entrant(name: str, worker: Worker, isolate: bool) -> Entrant:
-    return Entrant(name, worker if isolate and can_run_in_a_worker(name) else Runner())
+    runner = worker if isolate and can_run_in_a_worker(name) else Runner()
+    return Entrant(name, runner, strategy_kernel)
+
+
+def time_in_turns(
+    entrants: Sequence[Entrant], problem: Problem, runs: int, seconds: float, turns: int = _TURNS
+) -> list[Row]:
+    """Each one's times, or its failure. They take turns, so that a drift in speed falls on all."""
+    turns = min(runs, turns)
+    times: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
+    left, failures = dict.fromkeys(entrants, seconds), {}
+    for turn in range(turns):
+        share = len(range(turn, runs, turns))
+        for entrant in entrants[:: -1 if turn % 2 else 1]:
+            if entrant not in failures and (left[entrant] > 0 or len(times[entrant]) < 2):
+                start = time.monotonic()
+                try:
+                    times[entrant] += entrant.run(time_job, problem, share, left[entrant])
+                except JobError as failure:
+                    failures[entrant] = entrant.failed(failure, problem)
+                # The first turn may start a process, or compile.
+                left[entrant] -= (time.monotonic() - start) * bool(turn)
+
+    def figures(timing: Timing) -> Row:
+        row = {f"{name}_us": getattr(timing, name) for name in ("mean", "median", "std", "best")}
+        return row | {"runs": timing.runs, "gb_per_s": problem.bytes_needed / timing.mean / 1e3}
+
+    return [failures.get(each) or figures(Timing.of(times[each])) for each in entrants]
+
+
+def check_and_time(
+    entrants: Sequence[Entrant], problem: Problem, runs: int, seconds: float = math.inf
+) -> list[Row]:
+    """A row for each. Those that are right are timed, unless `runs` is 0."""
+    rows = {entrant: entrant.check(problem) for entrant in entrants}
+    right = [entrant for entrant in entrants if runs and rows[entrant]["verdict"] == "pass"]
+    for entrant, timed in zip(right, time_in_turns(right, problem, runs, seconds), strict=True):
+        rows[entrant] |= timed
+    return [*rows.values()]
 
 
 def with_baselines(row: Row, times: Row) -> Row:
@@ -69,12 +154,19 @@ def with_baselines(row: Row, times: Row) -> Row:
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[str, Row]:
-    """For each entrant that was timed on every shape."""
-    means = {}
+    """For each entrant that failed nowhere. One that skipped some shapes says how many it has."""
+    means: dict[str, Row] = {}
+    autos = {problem_label(r): r.get("mean_us") for r in rows if r["requested"] == "auto"}
     for name in dict.fromkeys(row["requested"] for row in rows):
         own = [row for row in rows if row["requested"] == name]
+        timed = [row for row in own if "mean_us" in row]
+        if not timed or any(row["verdict"] == "fail" for row in own):
+            continue
         keys = ("mean_us", "speedup", *(f"{other}_us" for other in BASELINES))
-        shared = [key for key in keys if all(key in row for row in own)]
-        if shared:
-            means[name] = {key: geometric_mean(row[key] for row in own) for key in shared}
+        shared = [key for key in keys if all(key in row for row in timed)]
+        means[name] = {key: geometric_mean(row[key] for row in timed) for key in shared}
+        if len(timed) < len(own):
+            means[name] |= {"shapes": len(timed), "of_shapes": len(own)}
+            if all(beside := [autos.get(problem_label(row)) or 0 for row in timed]):
+                means[name]["auto_us"] = geometric_mean(beside)
     return means

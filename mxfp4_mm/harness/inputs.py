@@ -1,10 +1,11 @@
 """Seeded inputs, as the task makes them or for another operation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from mxfp4_mm.format import NAN_SCALE, quantize
+from mxfp4_mm.format import NAN_SCALE, byte_view, quantize
 from mxfp4_mm.layouts import shuffle_scales, shuffle_weight
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.machine import default_device
@@ -33,6 +34,22 @@ def make_inputs(
         shuffle_weight(packed).view(torch.float4_e2m1fn_x2),
         shuffle_scales(scales, fill=NAN_SCALE).view(torch.float8_e8m0fnu),
     )
+
+
+def with_new_signs(
+    data: Sequence[torch.Tensor], result: torch.Tensor, generator: torch.Generator
+) -> tuple[TaskInput, torch.Tensor]:
+    """The task's input with random rows of A and of B negated, and its result. FP4 is uint8.
+
+    MXFP4 rounds both signs alike, so this gives new operands without a new float64 product.
+    """
+    a, b, b_q, b_shuffle, b_scale_sh = *data[:2], *map(byte_view, data[2:])
+    random: Any = {"dtype": torch.uint8, "device": a.device, "generator": generator}
+    rows, columns = (torch.randint(2, (len(each), 1), **random) for each in (a, b))
+    a_signs, b_signs, bits = 1 - 2 * rows.bfloat16(), 1 - 2 * columns.bfloat16(), columns * 0x88
+    b_shuffle = (b_shuffle.view(len(b) // 16, -1, 16, 16) ^ bits.view(-1, 1, 16, 1)).view_as(b_q)
+    new = a * a_signs, b * b_signs, b_q ^ bits, b_shuffle, b_scale_sh
+    return new, result * a_signs * b_signs.T
 
 
 def make_operands(problem: Problem, seed: int) -> tuple[Any, ...]:

@@ -25,6 +25,11 @@ class _Time(NamedTuple):
     error: float  # the mean's standard error, as a share of it
 
 
+def _time_of(row: Mapping[str, Any]) -> _Time:
+    error = row["std_us"] / math.sqrt(max(row["runs"] - 1, 1)) / row["mean_us"]
+    return _Time(row["mean_us"], error)
+
+
 def _is_number(value: object, least: float) -> bool:
     return isinstance(value, int | float) and least <= value < 1e15
 
@@ -59,8 +64,7 @@ class SavedRun:
             raise InputError(f"{self.path}, result {number}: unknown operation") from cause
         self.described[shape] = {key: row[key] for key in (*"mnk", "operation") if key in row}
         if "mean_us" in row:
-            error = row["std_us"] / math.sqrt(max(row["runs"] - 1, 1)) / row["mean_us"]
-            self.times[name, shape] = _Time(row["mean_us"], error)
+            self.times[name, shape] = _time_of(row)
         elif row.get("verdict") == "fail":
             self.untimed.append(f"{name} on {shape}, which failed in {self.path}")
 
@@ -76,6 +80,12 @@ def _change(a: list[_Time], b: list[_Time]) -> dict[str, Any]:
     change = after / before - 1
     within = abs(math.log(after / before)) <= noise
     return {"a_us": before, "b_us": after, "change": change, "noise": noise, "within_noise": within}
+
+
+def standing(row: Mapping[str, Any], against: Mapping[str, Any]) -> str:
+    """Whether one timed row is "faster" or "slower" than another, or a "tie" within the noise."""
+    found = _change([_time_of(against)], [_time_of(row)])
+    return "tie" if found["within_noise"] else "slower" if found["change"] > 0 else "faster"
 
 
 def compare_runs(a: SavedRun, b: SavedRun) -> dict[str, Any]:

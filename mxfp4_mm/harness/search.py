@@ -1,29 +1,28 @@
 """Finding the fastest right candidate for one problem, and remembering each one that was tried."""
 
 import math
-import os
-import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp4_mm.errors import InputError
-from mxfp4_mm.harness.worker import JobError, Runner, Worker
+from mxfp4_mm.harness.entrants import Entrant, time_in_turns
+from mxfp4_mm.harness.jobs import Build, Row
+from mxfp4_mm.harness.saved_runs import standing
+from mxfp4_mm.harness.worker import JobError, Pool, Runner, Worker
 from mxfp4_mm.problem import Problem, label_of
 from mxfp4_mm.support.files import read_json, write_json
 
 _FINALISTS = 3
-_MOST_COMPILERS = 8
 _SECONDS_PER_TIMING = 10.0  # which only a very slow device reaches
 
 
 class Candidate(NamedTuple):
     label: str  # its name in the journal
     value: Any
-    job: Callable[..., Any]  # (value, problem, runs, seconds) -> a row with a verdict
-    precompile: Callable[..., None] | None = None  # (value, problem)
+    build: Build
+    precompile: Callable[[Build, Any, Problem], None] | None = None
     in_process: bool = False
 
 
@@ -32,7 +31,7 @@ class Outcome(NamedTuple):
     times: dict[Any, float]  # the median of each that was right, in microseconds
     tried: int
     rejected: list[str]
-    complete: bool  # False if time ran out
+    tied: list[Any]  # the finalists whose time is within the noise of the best's
 
 
 class Journal:
@@ -64,74 +63,105 @@ class Search:
     def __init__(self, journal: Journal, runs: int, timeout: float) -> None:
         self.journal, self.runs, self.deadline = journal, runs, math.inf
         self.progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, label: items
-        self.timer = Worker(timeout)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._compilers = [Worker(timeout) for _ in range(min(cores or 1, _MOST_COMPILERS))]
+        self.timer, self._compilers = Worker(timeout), Pool(timeout)
+        self.seconds = min(_SECONDS_PER_TIMING, timeout / 4)  # for the timings of one candidate
+        self._compiled: set[tuple[str, str]] = set()
 
     def close(self) -> None:
-        for worker in (self.timer, *self._compilers):
-            worker.close()
+        self.timer.close()
+        self._compilers.close()
 
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
-    def _precompile(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
-        idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for worker in self._compilers:
-            idle.put(worker)
+    def precompile(self, pairs: Iterable[tuple[Problem, Candidate]], title: str) -> None:
+        """Compile those that are new, and record those that fail."""
+        new = [
+            (problem, each)
+            for problem, each in pairs
+            if each.precompile and each.label not in self.journal.of(problem)
+            if (problem.label, each.label) not in self._compiled
+        ]
 
-        def compile_one(candidate: Candidate) -> str | None:
-            worker = idle.get()
+        def compile_one(pair: tuple[Problem, Any]) -> str | None:
+            problem, candidate = pair
             try:
-                if candidate.precompile and self.has_time():
-                    worker.run(candidate.precompile, candidate.value, problem)
+                if self.has_time():
+                    self._compilers.run(
+                        candidate.precompile, candidate.build, candidate.value, problem
+                    )
+                    self._compiled.add((problem.label, candidate.label))
             except JobError as failure:
-                return f"it does not compile: {failure.reason}"
-            finally:
-                idle.put(worker)
+                # Several processes share the GPU's memory, so it may yet fit alone.
+                return None if failure.kind == "memory" else failure.reason
             return None
 
-        pool = ThreadPoolExecutor(len(self._compilers))
-        try:
-            futures = [(candidate, pool.submit(compile_one, candidate)) for candidate in candidates]
-            for candidate, future in self.progress(futures, f"Compiling for {problem.label}"):
-                if reason := future.result():
-                    self.journal.record(problem, candidate.label, reason)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        with self._compilers.spread(compile_one, new) as futures:
+            for (problem, each), done in self.progress([*zip(new, futures, strict=True)], title):
+                if reason := done.result():
+                    self.journal.record(
+                        problem, each.label, f"it does not compile or start: {reason}"
+                    )
 
-    def _measure(self, problem: Problem, candidate: Candidate, runs: int) -> None:
+    def _entrant(self, candidate: Candidate) -> Entrant:
         runner = Runner() if candidate.in_process else self.timer
-        seconds = min(_SECONDS_PER_TIMING, self.timer.timeout / 4)
-        try:
-            row = runner.run(candidate.job, candidate.value, problem, runs, seconds)
-            result = row.get("median_us") or f"{row['verdict']}: {row['reason']}"
-        except JobError as failure:
-            result = failure.reason
+        return Entrant(candidate.label, runner, candidate.build, candidate.value)
+
+    def _record(self, problem: Problem, candidate: Candidate, row: Row) -> None:
+        result = row.get("median_us") or f"{row['verdict']}: {row['reason']}"
         self.journal.record(problem, candidate.label, result)
 
+    def _time_again(self, problem: Problem, finalists: Sequence[Candidate]) -> dict[Any, Row]:
+        entrants = [*map(self._entrant, finalists)]
+        rows = time_in_turns(entrants, problem, 3 * self.runs, self.seconds)
+        for candidate, row in zip(finalists, rows, strict=True):
+            self._record(problem, candidate, row)
+        return {c.value: row for c, row in zip(finalists, rows, strict=True) if "mean_us" in row}
+
+    def _final(
+        self, problem: Problem, finalists: Sequence[Candidate], built_in: Any
+    ) -> tuple[Any, list[Any]]:
+        """The winner, and those that tie with it.
+
+        The fastest of several that are equal is ahead by luck, so it must win a further timing too.
+        """
+        rows = self._time_again(problem, finalists)
+        best = min(rows, key=lambda value: rows[value]["mean_us"], default=None)
+        if built_in in rows and standing(rows[best], rows[built_in]) == "faster":
+            pair = [each for each in finalists if each.value in (best, built_in)]
+            rows = {v: row for v, row in rows.items() if v not in (best, built_in)}
+            rows |= self._time_again(problem, pair)
+        if built_in in rows and not (
+            best in rows and standing(rows[best], rows[built_in]) == "faster"
+        ):
+            best = built_in
+        if best not in rows:
+            return None, []
+        return best, [v for v in rows if v != best and standing(rows[v], rows[best]) == "tie"]
+
     def best(self, problem: Problem, candidates: Sequence[Candidate], built_in: Any) -> Outcome:
-        """Time each candidate that is right. Then time the best few and `built_in` for longer."""
+        """Time each candidate that is right, and then the best few in turns with `built_in`.
+
+        Once time has run out, it tries no more, but still decides among those that it has timed.
+        """
         known = self.journal.of(problem)
+        self.precompile([(problem, each) for each in candidates], f"Compiling for {problem.label}")
         new = [candidate for candidate in candidates if candidate.label not in known]
-        if to_compile := [candidate for candidate in new if candidate.precompile]:
-            self._precompile(problem, to_compile)
+        new.sort(key=lambda candidate: candidate.value != built_in)
         for candidate in self.progress(new, f"Timing {problem.label}"):
-            if candidate.label not in known and self.has_time():
-                self._measure(problem, candidate, self.runs)
+            if self.has_time():
+                entrant = self._entrant(candidate)
+                if (row := entrant.check(problem))["verdict"] == "pass":
+                    (row,) = time_in_turns([entrant], problem, self.runs, self.seconds, turns=1)
+                self._record(problem, candidate, row)
 
         def times() -> dict[Any, Any]:
             return {c.value: t for c in candidates if isinstance(t := known.get(c.label), float)}
 
-        finalists = {*sorted(times(), key=times().__getitem__)[:_FINALISTS], built_in}
-        finalists |= {candidate.value for candidate in candidates[:1]}
-        for candidate in candidates:
-            if candidate.value in finalists & times().keys() and self.has_time():
-                self._measure(problem, candidate, 3 * self.runs)
-        final = finalists & times().keys()
+        chosen = {*sorted(times(), key=times().__getitem__)[:_FINALISTS], built_in} & times().keys()
+        finalists = [candidate for candidate in candidates if candidate.value in chosen]
+        is_untried = any(each.value == built_in and each.label not in known for each in candidates)
+        best, tied = (None, []) if is_untried else self._final(problem, finalists, built_in)
         tried = [(c.label, known[c.label]) for c in candidates if c.label in known]
         rejected = [f"{label}: {result}" for label, result in tried if isinstance(result, str)]
-        best = min(
-            [v for v in times() if v in final] or times(), key=times().__getitem__, default=None
-        )
-        return Outcome(best, times(), len(tried), rejected, len(tried) == len(candidates))
+        return Outcome(best, times(), len(tried), rejected, tied)

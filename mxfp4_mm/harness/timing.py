@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,11 @@ class Timing(NamedTuple):
     std: float
     best: float
     runs: int
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Timing":
+        mean, median = statistics.fmean(times), statistics.median(times)
+        return cls(mean, median, statistics.pstdev(times), min(times), len(times))
 
 
 def evict_caches() -> None:
@@ -44,13 +49,13 @@ def _time_on_cpu(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def time_call(
+def times_of(
     call: Callable[[], object],
     device: torch.device,
     runs: int,
     seconds: float = math.inf,
     between: Callable[[], object] = lambda: None,
-) -> Timing:
+) -> list[float]:
     """On a GPU every launch and every cold read counts, and the fill hides the host's time.
 
     It stops early once `seconds` have passed and it has two timings. `between` runs after each
@@ -62,6 +67,8 @@ def time_call(
     while len(times) <= runs and (len(times) <= 2 or time.monotonic() < end):
         times.append(once(call))
         between()
-    del times[0]  # the first may compile, or make the allocator ask the driver for memory
-    mean, median = statistics.fmean(times), statistics.median(times)
-    return Timing(mean, median, statistics.pstdev(times), min(times), len(times))
+    return times[1:]  # the first may compile, or make the allocator ask the driver for memory
+
+
+def time_call(call: Callable[[], object], device: torch.device, runs: int) -> Timing:
+    return Timing.of(times_of(call, device, runs))

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-import math
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +13,9 @@ from mxfp4_mm.backends.graphs import GRAPHS, capture_graphs
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import byte_view
 from mxfp4_mm.harness.compare import ATOL, RTOL, Comparison, compare
-from mxfp4_mm.harness.inputs import make_inputs, make_operands
+from mxfp4_mm.harness.inputs import make_inputs, make_operands, with_new_signs
 from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_linear, exact_product
-from mxfp4_mm.harness.timing import Timing, time_call
+from mxfp4_mm.harness.timing import times_of
 from mxfp4_mm.problem import TASK_OPERATION, Problem, Run, Settings
 from mxfp4_mm.shapes import TASK_SEEDS
 
@@ -24,6 +24,8 @@ CustomKernel = Callable[[Data], torch.Tensor]
 _TASK_INPUTS = ("A", "B", "B_q", "B_shuffle", "B_scale_sh")
 _OPERANDS = ("x", "codes", "scales", "bias", "out", "ends")
 _SEED_STEP = 13  # as on the leaderboard
+_MOST_HELD, _HELD_BYTES = 10, 1 << 29
+REUSES_OUTPUT = "its result was overwritten by the next call"
 
 
 class WrongResultError(Exception):
@@ -90,6 +92,20 @@ class Trial:
         self.problem, self.device = problem, problem.target.device
         self.is_task = problem.operation == TASK_OPERATION
         self.sets = [self._new_set(step) for step in (0, 1)]
+        self.kernels: dict[object, CustomKernel] = {}  # those that are being timed on it
+        self._signs, self._calls = torch.Generator(self.device).manual_seed(0), itertools.count()
+        # Where operands lie in a GPU's memory changes a short kernel's time. Holding on to the last
+        # few makes each timing take new addresses, so that no process keeps a lucky set.
+        size = sum(each.nbytes for each in self.sets[0][0] if each is not None)
+        held = min(_HELD_BYTES // size, _MOST_HELD) if self.device.type == "cuda" else 0
+        self._held: deque[object] = deque(maxlen=held)
+
+    def _copy(self) -> Data:
+        # torch 2.9 cannot copy FP4 tensors.
+        return tuple(
+            part if part is None else byte_view(part).clone().view(part.dtype)
+            for part in self.sets[0][0]
+        )
 
     def _new_set(self, step: int) -> tuple[Data, torch.Tensor]:
         seed = TASK_SEEDS.get(self.problem.shape, 0) + _SEED_STEP * step
@@ -115,11 +131,7 @@ class Trial:
 
     def check(self, kernel: CustomKernel) -> Comparison:
         """Call it on both sets, at the same addresses, so that anything kept between them shows."""
-        # torch 2.9 cannot copy FP4 tensors.
-        data: Data = tuple(
-            part if part is None else byte_view(part).clone().view(part.dtype)
-            for part in self.sets[0][0]
-        )
+        data = self._copy()
         with capture_graphs():
             first = kernel(data)
             if not (result := self._judge(first, data, 0)).passed:
@@ -128,26 +140,30 @@ class Trial:
             if not (second := self._judge(kernel(data), data, 1)).passed:
                 return second
         if not compare(first, self.sets[0][1]).passed:
-            return Comparison(False, None, ["its result was overwritten by the next call"])
+            return second._replace(passed=False, details=[REUSES_OUTPUT])
         return max(result, second, key=lambda result: result.largest_error or 0)
 
-    def time(self, kernel: CustomKernel, runs: int, seconds: float = math.inf) -> Timing:
-        return time_call(functools.partial(kernel, self.sets[0][0]), self.device, runs, seconds)
-
-    def time_on_new_inputs(self, kernel: CustomKernel, runs: int, seconds: float) -> Timing:
-        """As on the leaderboard, each call gets inputs of its own, and each result is checked."""
-        steps = itertools.count(3)
+    def time(
+        self, kernel: CustomKernel, runs: int, seconds: float, is_checked: bool = True
+    ) -> list[float]:
+        """As on the leaderboard, each call gets other inputs, and each result is checked."""
         outputs: list[torch.Tensor] = []
-        data, expected = self._new_set(2)
+        data, expected = self._copy(), self.sets[0][1]
 
         def renew() -> None:
             nonlocal data, expected
-            if not (result := compare(outputs.pop(), expected)).passed:
+            if outputs and is_checked and not (result := compare(outputs[-1], expected)).passed:
                 raise WrongResultError(f"on later inputs, {result.details[0]}")
-            new, expected = self._new_set(next(steps))
+            del outputs[:-1]
+            new, expected = self.sets[next(self._calls) % 2]
+            if self.is_task:
+                new, expected = with_new_signs(new, expected, self._signs)
             data = _refill(data, new)
 
-        return time_call(lambda: outputs.append(kernel(data)), self.device, runs, seconds, renew)
+        renew()
+        times = times_of(lambda: outputs.append(kernel(data)), self.device, runs, seconds, renew)
+        self._held.append((data, outputs))
+        return times
 
 
 last_trial = functools.lru_cache(maxsize=1)(Trial)

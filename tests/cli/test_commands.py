@@ -1,6 +1,5 @@
 import json
 import re
-from functools import partial
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ import torch
 import mxfp4_mm
 from mxfp4_mm import UnsupportedError, format, register_strategy
 from mxfp4_mm.backends.torch.backend import torch_gemm
-from mxfp4_mm.harness.timing import Timing
 from mxfp4_mm.problem import Plan, Problem, Settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.strategies.base import Strategy
@@ -84,12 +82,10 @@ def test_the_version(cli):
 
 
 def test_bench_figures_agree_and_plot(cli, tmp_path, monkeypatch):
-    def timed(call, device, runs, seconds):
-        ours = {3: 2, 40: 8}[len(call())]
-        return Timing(*[ours if isinstance(call, partial) else 4] * 4, runs)
+    def timed(trial, kernel, runs, seconds, is_checked=True):
+        return [{3: 2, 40: 8}[trial.problem.shape.m] if is_checked else 4] * runs
 
-    monkeypatch.setattr("mxfp4_mm.harness.jobs.time_call", timed)
-    monkeypatch.setattr("mxfp4_mm.harness.trials.time_call", timed)
+    monkeypatch.setattr("mxfp4_mm.harness.trials.Trial.time", timed)
     code, out, _ = cli("bench", *SMALL, "--runs", 3, "--json", "--plot", tmp_path / "t.png")
     report = json.loads(out)
     first, _ = report["results"]

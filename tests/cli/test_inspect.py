@@ -6,14 +6,15 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from mxfp4_mm.backends.triton.assembly import assembly_instructions, issue_floor
 from mxfp4_mm.backends.triton.config import FusedConfig
-from mxfp4_mm.backends.triton.inspection import assembly_instructions
 from mxfp4_mm.cli.inspect import inspect
 from mxfp4_mm.cli.output import reserved_stdout
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.problem import TuningKey
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
+from mxfp4_mm.target import MI355X
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -93,6 +94,39 @@ def test_settings_tuned_on_an_mi355x_are_inspected(tmp_path, monkeypatch):
     monkeypatch.setenv("MXFP4_TUNING_TABLE", str(table))
     reports = json.loads(run_inspect("--json", "--shape", tuned_here, "--shape", tuned_elsewhere))
     assert [(r["tuned"], r["workgroups"]) for r in reports] == [(True, 23), (False, 180)]
+
+
+@needs_triton
+def test_waves_and_reads_of_the_weights(tmp_path, monkeypatch):
+    key, config = TuningKey("gfx950", 256, "triton", Shape(19, 176, 1856)), FusedConfig(8, 32)
+    TuningTable(table := tmp_path / "tuning.json").save_config(key, Tuned(config, 1.0))
+    monkeypatch.setenv("MXFP4_TUNING_TABLE", str(table))
+    (report,) = json.loads(run_inspect("--json", "--shape", key.shape))
+    assert (report["weight_reads"], report["waves"]) == (3, 3 * 6 * 4)
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize(("arch", "binary"), [("MI300X", "hsaco"), ("sm_80", "cubin")])
+def test_other_gpus(tmp_path, arch, binary):
+    options = "--shape", "4x64x256", "--arch", arch, "--emit", tmp_path, "--json"
+    (report,) = json.loads(run_inspect(*options))
+    assert report["matrix_instructions"] > 0 == report["scaled_mfma"] and report["vgprs"] > 16
+    (launch,) = json.loads((tmp_path / "4x64x256.json").read_text())["launches"]
+    assert launch["code_object"].endswith(binary) and launch["argument_bytes"] == 56
+    with pytest.raises(InputError, match="--arch: expected one of gfx950"):
+        run_inspect("--arch", "cpu")
+
+
+def test_the_issue_floor_counts_the_trips_of_the_loop_with_the_mfmas():
+    loops = ["v_or_b32"] * 9, ["v_or_b32"] * 6 + ["v_mfma_scale_f32_16x16x128_f8f6f4"] * 2
+    assembly = "\tv_mov_b32 v0\n\ts_cbranch_scc0 .LBB0_1\n" + "".join(
+        f".LBB0_{n}:\n" + "".join(f"\t{x} v0\n" for x in loop) + f"\ts_cbranch_scc1 .LBB0_{n}\n"
+        for n, loop in enumerate(loops)
+    )
+    # 100 trips of 6 instructions, for 2 waves on the busiest of 1,024 SIMDs, at 4 cycles each.
+    products = 100 * 1025 * 2 * 16 * 16 * 128
+    assert issue_floor(assembly, 1025, products, MI355X) == 100 * 6 * 2 * 4 / 2400
 
 
 def test_missing_triton_is_named(monkeypatch):

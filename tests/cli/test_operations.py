@@ -7,6 +7,7 @@ import torch
 
 from mxfp4_mm import MXFP4Weight, plan
 from mxfp4_mm.runtime.variables import forget_settings
+from tests.harness.pretend import pretend_times
 
 SHAPE = "--shape", "5x20x70"
 PLUGIN = """
@@ -89,7 +90,7 @@ def test_a_report_tunes_a_models_layers_and_the_model_takes_the_winners(
 ):
     plugin("mine.py", RIGHT)
     times = {"mine": 1.0, "fused": 2.0}
-    monkeypatch.setattr("mxfp4_mm.harness.tuner.race_job", lambda n, *_: {"median_us": times[n]})
+    pretend_times(monkeypatch, times.get)
     state = report("report", "--model", model, "-o", tmp_path / "out", "--runs", 2)
     assert not state["failures"] and {row["winner"] for row in state["tuning"]} == {"mine"}
     layers = {(r["n"], r["k"], r["operation"]["groups"], r["m"]) for r in state["tuning"]}
@@ -108,9 +109,8 @@ def test_a_layer_runs_the_kernel_that_was_tuned_for_it(report, monkeypatch, back
     monkeypatch.setenv("MXFP4_BACKEND", backend)
     weight = MXFP4Weight.from_float(torch.ones(200, 512)).to("cuda")
     x = torch.ones(16, 512, dtype=torch.bfloat16, device="cuda")
-    untuned, times = plan(x, weight).kernel, iter([3.0, 2.0, 1.0, 3.0, 2.0, 1.0])
-    monkeypatch.setattr("mxfp4_mm.harness.timing._time_on_gpu", lambda call: 1.0)
-    monkeypatch.setattr("statistics.median", lambda _: next(times, 1.0))
+    untuned, times = plan(x, weight).kernel, {}
+    pretend_times(monkeypatch, lambda config: times.setdefault(config, 3.0 - len(times)))
     (row,) = report(
         "tune", "--shape", "16x200x512", "--activations", "bf16", "--limit", 3, "--runs", 2
     )

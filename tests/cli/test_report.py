@@ -13,6 +13,7 @@ from mxfp4_mm.cli.report_page import report_page
 from mxfp4_mm.harness.entrants import Entrant
 from mxfp4_mm.shapes import BENCHMARK_SHAPES
 from tests.conftest import ROOT
+from tests.harness.pretend import pretend_times, tunable_source
 from tests.helpers import plugin_source
 
 SMALL = "--shape", "4x32x256", "--shape", "5x32x256", "--runs", 2
@@ -24,6 +25,7 @@ def quick(in_process, monkeypatch):
     monkeypatch.setattr("mxfp4_mm.cli.bundle.verify", lambda *_: Verdict([], [], None))
 
 
+@pytest.mark.slow
 @cpu_only
 def test_one_command_writes_everything_and_survives_a_crash(cli, plugin, tmp_path):
     plugin("mine.py", plugin_source("crashes", "len(a) == 4 and os.abort()"))
@@ -43,20 +45,21 @@ def test_one_command_writes_everything_and_survives_a_crash(cli, plugin, tmp_pat
 
 @cpu_only
 def test_it_resumes_where_it_was_interrupted(cli, quick, tmp_path, monkeypatch):
-    done, real = [], Entrant.row
+    done, real = [], Entrant.check
 
-    def row(self, problem, runs, *more):
+    def check(self, problem):
         if len(done) == 3 and not (tmp_path / "go on").exists():
             raise KeyboardInterrupt
-        done.append((self.name, problem.shape, runs))
-        return real(self, problem, runs, *more)
+        done.append((self.name, problem.shape))
+        return real(self, problem)
 
-    monkeypatch.setattr(Entrant, "row", row)
+    monkeypatch.setattr(Entrant, "check", check)
     assert cli("report", "-o", tmp_path, *SMALL)[0] == 130
     assert "has not finished" in (tmp_path / "report.md").read_text()
     (tmp_path / "go on").touch()
     assert cli("report", "-o", tmp_path, *SMALL)[0] == cli("report", "-o", tmp_path, *SMALL)[0] == 0
-    assert len(done) == len(set(done)) == 2 * 6 + 2 * 4
+    # For each shape, six are checked, three are raced, and four are benchmarked.
+    assert len(done) == 2 * (6 + 3 + 4)
 
 
 @cpu_only
@@ -74,6 +77,34 @@ def test_with_no_time_it_does_not_tune_and_a_failed_step_is_listed(
     assert "was made with device another" in cli("report", "-o", tmp_path, *SMALL)[2]
     (tmp_path / "report.json").write_text(json.dumps(state | {"checks": [1]}))
     assert "is damaged" in cli("report", "-o", tmp_path, *SMALL)[2]
+
+
+@cpu_only
+def test_a_short_report_tunes_and_says_what_it_left_out(cli, quick, plugin, tmp_path, monkeypatch):
+    """The checks alone overrun the minute, and each timing takes a second."""
+    now, real = [0.0], Report.check
+    plugin("mine.py", tunable_source("[{'size': size} for size in range(9, 0, -1)]", "m > 4"))
+
+    def check(self, problems):
+        now[0] += 100
+        real(self, problems)
+
+    def time_of(value):
+        now[0] += 0.5
+        return 1.0 if "7" in str(value) else 5.0
+
+    monkeypatch.setattr(Report, "check", check)
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    pretend_times(monkeypatch, time_of)
+    (tmp_path / "gpu.py").write_text("import aiter")
+    code, out, _ = cli("report", "-o", tmp_path, "--minutes", 1, *SMALL, tmp_path / "gpu.py")
+    state = json.loads((tmp_path / "report.json").read_text())
+    assert code == 0 and state["tuning"][0]["plugins"]["mine"]["best"] == {"size": 7}
+    assert state["left_out"][0].startswith("4x32x256: 6 of 9 candidates of mine")
+    assert state["geometric_means"]["mine"].items() >= {"shapes": 1, "of_shapes": 2}.items()
+    assert state["geometric_means"]["mine"]["auto_us"] == pytest.approx(5)
+    for words in ("geomean of 1/2", "6 of 9 candidates", "gpu.py skipped: it needs AMD's aiter"):
+        assert words in out
 
 
 def saved_run(*means, std=0.0, name="auto", **about):

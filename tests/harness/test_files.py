@@ -7,11 +7,15 @@ import pytest
 import torch
 
 from mxfp4_mm.bundling.server_rules import HEADER
+from mxfp4_mm.format import quantize
+from mxfp4_mm.harness.inputs import make_inputs, with_new_signs
 from mxfp4_mm.harness.oracle import exact_activations, exact_gemm, exact_product
 from mxfp4_mm.harness.trials import Trial
+from mxfp4_mm.layouts import shuffle_weight
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import target_of
+from tests.helpers import plugin_source
 
 SHAPES = "--shape", "4x64x256", "--shape", "5x64x256"
 TOP = "\n".join(HEADER) + "\nimport os, sys, time, utils\nfrom task import input_t\n"
@@ -76,6 +80,7 @@ def test_a_common_mistake_is_named(kernel, cause):
         ("", "len(data[0]) == 4 and os._exit(0)", "exited early, with status 0", "pass"),
         ("", "sys.exit(0)", "exited early, with status 0", "fail"),
         ("", "import aiter_that_is_absent", "needs aiter_that_is_absent.*bad.py line 8", "fail"),
+        ("", "print('error: why', flush=True), os._exit(1)", "printed: error: why", "fail"),
         ("os._exit(0)", "", "on import, it exited early", "skipped"),
         ("def broken(:", "", "on import, SyntaxError", "skipped"),
         ("input()", "", "on import, EOFError", "skipped"),
@@ -105,6 +110,43 @@ def test_every_timed_call_gets_new_inputs(cli, tmp_path):
     path = write(tmp_path, "tires.py", body, top="seen = []")
     code, out, _ = cli("bench", path, *SHAPES[:2], "--runs", 3)
     assert code == 1 and "FAILED on 4x64x256: on later inputs" in out
+
+
+def test_a_strategy_is_timed_as_a_file_is(cli, plugin, in_process, tmp_path):
+    """They take turns, and no call of either gets operands that it has had before."""
+    log = tmp_path / "log"
+    sums = "a.float().sum().item(), b.view(torch.uint8).sum().item()"
+    note = f"print(NAME, {sums}, file=open({str(log)!r}, 'a'))"
+    plugin("mine.py", plugin_source("mine", note.replace("NAME", "'mine'")))
+    body = "a, b = data[0], data[3]; " + note.replace("NAME", "'file'")
+    file = write(tmp_path, "same.py", body, top="import torch")
+    assert cli("bench", file, "--strategy", "mine", *SHAPES[:2], "--runs", 4)[0] == 0
+    timed = log.read_text().splitlines()[4:]
+    assert "".join(line[0] for line in timed) == "mmffffmmmmffffmm"
+    assert len({line[4:] for line in timed}) == len(timed)
+
+
+def test_new_signs_keep_all_five_inputs_and_the_result_in_step():
+    old = make_inputs(5, 48, 256, 0, "cpu")
+    new, result = with_new_signs(old, right(old), torch.Generator().manual_seed(0))
+    assert torch.equal(result, right(new)) and not torch.equal(result, right(old))
+    assert torch.equal(quantize(new[1])[0], new[2]) and torch.equal(shuffle_weight(new[2]), new[3])
+
+
+def test_a_file_may_reuse_its_output_as_on_the_leaderboard(cli, in_process, tmp_path):
+    body = "return kept.setdefault(0, ref_kernel(data)).copy_(ref_kernel(data))"
+    code, out, _ = cli(
+        "bench", write(tmp_path, "a.py", body, "kept = {}"), *SHAPES[:2], "--runs", 2
+    )
+    assert code == 0 and "overwritten by the next call, which the task allows" in out
+
+
+@pytest.mark.gpu
+def test_one_kernel_takes_as_long_as_a_file_as_it_does_as_a_strategy(cli, tmp_path):
+    body = "return mxfp4_mm.gemm(data[0], data[3], data[4], strategy='fused')"
+    file = write(tmp_path, "same.py", body, top="import mxfp4_mm")
+    means = json.loads(cli("bench", file, "--strategy", "fused", "--json")[1])["geometric_means"]
+    assert means[str(file)]["mean_us"] == pytest.approx(means["fused"]["mean_us"], rel=0.01)
 
 
 def test_the_servers_rules_are_reported(cli, tmp_path):
