@@ -17,13 +17,14 @@ from mxfp4_mm.cli.bundle import write_bundle
 from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, progress
 from mxfp4_mm.cli.output import say
 from mxfp4_mm.cli.report_page import report_page
-from mxfp4_mm.cli.runs import FilesArgument, file_entrants, file_names
+from mxfp4_mm.cli.runs import FilesArgument, file_names
 from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.cli.tune import kernel_row, open_search, race_row
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.harness.entrants import (
     Entrant,
     check_and_time,
+    file_entrant,
     geometric_means,
     strategy_entrant,
     with_baselines,
@@ -79,15 +80,11 @@ class Report:
     """The steps of one run. `state` is the content of report.json."""
 
     def __init__(
-        self, folder: Path, state: dict[str, Any], search: Search, files: Sequence[Entrant]
+        self, folder: Path, state: dict[str, Any], search: Search, entrants: Sequence[Entrant]
     ) -> None:
         self.folder, self.state, self.search, self.runs = folder, state, search, state["runs"]
         self.table = folder / "tuning.json"
-        names = sorted(STRATEGIES, key=lambda name: name != "auto")
-        self.entrants = [strategy_entrant(name, search.timer, isolate=True) for name in names]
-        self.entrants += files
-        self.labels = {name: strategy_label(name) for name in names}
-        self.labels |= {each.name: source_label(f"file {each.name}", each.name) for each in files}
+        self.entrants = entrants
         self._listed: dict[str, dict[str, list[Candidate]]] = {}
 
     def save(self) -> None:
@@ -139,11 +136,10 @@ class Report:
     def check(self, problems: Sequence[Problem]) -> None:
         pairs = [(entrant, problem) for problem in problems for entrant in self.entrants]
         for entrant, problem in progress(pairs, "Checking"):
-            label, old = (
-                self.labels[entrant.name],
-                self._find("checks", problem, entrant.name) or {},
-            )
-            is_file = entrant.name not in STRATEGIES  # which may since have got what it lacked
+            name, is_file = entrant.name, entrant.name not in STRATEGIES
+            label = source_label(f"file {name}", name) if is_file else strategy_label(name)
+            old = self._find("checks", problem, name) or {}
+            # A file that was skipped may since have got what it lacked.
             if old.get("label") != label or (is_file and old["verdict"] == "skipped"):
                 row = entrant.check(problem)
                 if row["verdict"] != "pass" and not is_file:  # so that the race does not meet it
@@ -260,7 +256,10 @@ def report(
         state |= {"runs": runs, "minutes": minutes, "finished": False}
         TuningTable(table).save()
         stack.enter_context(using_tuning_table(table))
-        steps = Report(output, state, search, file_entrants(names, timeout, stack))
+        own = sorted(STRATEGIES, key=lambda name: name != "auto")
+        entrants = [strategy_entrant(name, search.timer, stack, isolate=True) for name in own]
+        entrants += [file_entrant(name, timeout, stack) for name in names]
+        steps = Report(output, state, search, entrants)
         steps.save()
         steps.attempt("Compiling", steps.compile, checked, timed if minutes else ())
         compiled = time.monotonic()

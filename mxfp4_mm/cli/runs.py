@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +15,10 @@ from mxfp4_mm.cli.common import progress
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.harness.entrants import (
     Entrant,
-    FileEntrant,
-    can_run_in_a_worker,
+    UsersEntrant,
     check_and_time,
+    file_entrant,
     strategy_entrant,
-    uses_a_plugin,
     with_baselines,
 )
 from mxfp4_mm.harness.jobs import Row, baselines_job
@@ -102,25 +101,20 @@ def file_names(paths: Sequence[Path] | None, problems: Sequence[Problem]) -> lis
     return files
 
 
-def file_entrants(files: Sequence[str], timeout: float, stack: ExitStack) -> list[FileEntrant]:
-    return [stack.enter_context(closing(FileEntrant(file, timeout))) for file in files]
-
-
-def _interpret(entrant: Entrant, worker: Worker, rows: dict[Problem, Row]) -> None:
+def _interpret(entrant: UsersEntrant, rows: dict[Problem, Row]) -> None:
     """Of the shapes that it skipped, check the small ones or the smallest, and compile the rest."""
 
     def work(problem: Problem) -> int:
         return ceil_div(problem.shape.m, 16) * problem.shape.n * problem.shape.k
 
-    has_one = False
+    has_one, worker, own = False, entrant.elsewhere, (entrant.build, entrant.name)
     for problem in sorted((each for each in rows if rows[each]["verdict"] == "skipped"), key=work):
         if entrant.stopped and entrant.failure and entrant.failure.kind != "absent":
             return
-        own = entrant.build, entrant.name
         try:
             if has_one and work(problem) > _MOST_INTERPRETED:
-                refusal = worker.run(compile_job, *own, problem._replace(target=MI355X))
-                found = {"reason": refusal or _TOO_LARGE}
+                found = worker.run(compile_job, *own, problem._replace(target=MI355X))
+                found = {"reason": found.get("reason", _TOO_LARGE)}
             else:
                 found = worker.run(interpret_job, *own, problem)
                 has_one |= found["verdict"] != "skipped"
@@ -148,14 +142,9 @@ def run_all(
     with ExitStack() as stack:
         stack.callback(last_trial.cache_clear)
         worker = stack.enter_context(Worker(timeout))
-        entrants = [strategy_entrant(name, worker, uses_a_plugin(name)) for name in names]
-        elsewhere = stack.enter_context(Worker(timeout, hides_gpus=True))
-        users = {
-            e: elsewhere for e in entrants if uses_a_plugin(e.name) and can_run_in_a_worker(e.name)
-        }
-        for file in file_entrants([*rules], timeout, stack):
-            entrants.append(file)
-            users[file] = file.elsewhere
+        entrants = [strategy_entrant(name, worker, stack) for name in names]
+        entrants += [file_entrant(file, timeout, stack) for file in rules]
+        users = [entrant for entrant in entrants if isinstance(entrant, UsersEntrant)]
         table: dict[Entrant, dict[Problem, Row]] = {entrant: {} for entrant in entrants}
         for problem in progress(problems, "Timing" if timings else "Checking"):
             rows = check_and_time(entrants, problem, timings)
@@ -177,7 +166,7 @@ def run_all(
                 more = {"broken_rules": rules[entrant.name]} if entrant.name in rules else {}
                 table[entrant][problem] = with_baselines(row, times) | more
         for entrant in users if interprets and not runs.lacks else ():
-            _interpret(entrant, users[entrant], table[entrant])
+            _interpret(entrant, table[entrant])
 
     runs.rows = [table[entrant][problem] for problem in problems for entrant in entrants]
     idle = [e for e in entrants if all(row["verdict"] == "skipped" for row in table[e].values())]

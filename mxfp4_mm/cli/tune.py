@@ -10,9 +10,10 @@ import typer
 
 from mxfp4_mm.backends.choice import BACKENDS, two_stage_backend, two_stage_refusal
 from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, print_table, progress
-from mxfp4_mm.cli.runs import FilesArgument, file_entrants, file_names, problems_found
+from mxfp4_mm.cli.runs import FilesArgument, file_names, problems_found
 from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.errors import InputError, UnsupportedError
+from mxfp4_mm.harness.entrants import file_entrant
 from mxfp4_mm.harness.jobs import Row
 from mxfp4_mm.harness.saved_runs import problem_label
 from mxfp4_mm.harness.search import Candidate, Journal, Outcome, Search
@@ -187,7 +188,7 @@ def tune(
     with ExitStack() as stack:
         runs = runs or (2 if target.kind == "cpu" else 20)
         search = stack.enter_context(closing(open_search(path, runs, timeout)))
-        rivals = file_entrants(names, timeout, stack)
+        rivals = [file_entrant(name, timeout, stack) for name in names]
         if not csv:
             TuningTable(path).save()
             if reason := fused_refusal(problems[0]):

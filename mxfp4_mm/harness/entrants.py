@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from statistics import geometric_mean
 from typing import Any
 
@@ -36,10 +37,6 @@ def can_run_in_a_worker(strategy: str) -> bool:
         return getattr(STRATEGIES[name].plan, "__module__", "").startswith("mxfp4_mm.")
 
     return all(is_known(route.strategy) for route in routes_named(strategy))
-
-
-def uses_a_plugin(strategy: str) -> bool:
-    return any(route.strategy in PLUGINS for route in routes_named(strategy))
 
 
 class Entrant:
@@ -77,25 +74,22 @@ class Entrant:
             return row | self.failed(failure, problem)
 
 
-class FileEntrant(Entrant):
-    """A submission. One process runs it, and another follows it on GPUs that are not here."""
+class UsersEntrant(Entrant):
+    """A plug-in or a file. One process runs it, and another follows it on GPUs that are absent."""
 
-    def __init__(self, path: str, timeout: float) -> None:
-        super().__init__(path, Worker(timeout), file_kernel)
-        self.elsewhere = Worker(timeout, hides_gpus=True)
-
-    def close(self) -> None:
-        self.runner.close()
-        self.elsewhere.close()
+    def __init__(self, name: str, runner: Worker, build: Build) -> None:
+        super().__init__(name, runner, build)
+        self.elsewhere = Worker(runner.timeout, hides_gpus=True)
 
     def _check(self, problem: Problem) -> Row:
-        is_loaded = False
+        is_loaded = self.build is not file_kernel
         try:
-            self.runner.run(load_job, self.name)
+            if not is_loaded:
+                self.runner.run(load_job, self.name)
             is_loaded = True
             return super()._check(problem)
         except JobError as here:
-            failure = gpu_needed(self.elsewhere, self.name, problem, here) or here
+            failure = gpu_needed(self.elsewhere, self.build, self.name, problem, here) or here
             if failure.kind == "absent":
                 # Each further shape would cost the start of a process, only to say the same.
                 self.stopped = failure.reason if here.kind == "crash" or not is_loaded else None
@@ -105,9 +99,22 @@ class FileEntrant(Entrant):
             raise failure from None
 
 
-def strategy_entrant(name: str, worker: Worker, isolate: bool) -> Entrant:
-    runner = worker if isolate and can_run_in_a_worker(name) else Runner()
-    return Entrant(name, runner, strategy_kernel)
+def _users_entrant(name: str, runner: Worker, build: Build, stack: ExitStack) -> UsersEntrant:
+    stack.enter_context((entrant := UsersEntrant(name, runner, build)).elsewhere)
+    return entrant
+
+
+def strategy_entrant(name: str, worker: Worker, stack: ExitStack, isolate: bool = False) -> Entrant:
+    """Plug-ins run in `worker`, and with `isolate` so do the built-in strategies."""
+    if not can_run_in_a_worker(name):
+        return Entrant(name, Runner(), strategy_kernel)
+    if any(route.strategy in PLUGINS for route in routes_named(name)):
+        return _users_entrant(name, worker, strategy_kernel, stack)
+    return Entrant(name, worker if isolate else Runner(), strategy_kernel)
+
+
+def file_entrant(path: str, timeout: float, stack: ExitStack) -> Entrant:
+    return _users_entrant(path, stack.enter_context(Worker(timeout)), file_kernel, stack)
 
 
 def time_in_turns(

@@ -98,13 +98,13 @@ def call_on_zeros(kernel: CustomKernel, problem: Problem) -> tuple[dict[str, Any
     return inputs | others, kernel((a, others["b"], *packed, scales.view(torch.float8_e8m0fnu)))
 
 
-def compile_job(build: Build, name: str, problem: Problem) -> str | None:
-    """Its refusal, if it has one."""
-    with on_absent_gpu(problem.target):
+def compile_job(build: Build, name: str, problem: Problem) -> Row:
+    """The count of its launches, with a reason if it refuses."""
+    with on_absent_gpu(problem.target) as launches:
         about, kernel = build(name, problem)
         if kernel:
             call_on_zeros(kernel, problem)
-    return about.get("reason")
+    return about | {"launches": len(launches)}
 
 
 def inspect_job(build: Build, name: str, problem: Problem, emit: Path | None) -> Row:
@@ -150,34 +150,44 @@ def interpret_job(build: Build, name: str, problem: Problem) -> Row:
     return about | judge(interpreted, problem, build is file_kernel) | {"device": INTERPRETER}
 
 
-def gpu_needed(worker: Runner, path: str, problem: Problem, here: JobError) -> JobError | None:
-    """What to say in the place of a file's failure, if that came from this not being an MI355X."""
-    target = problem.target
-    if here.kind not in ("error", "crash", "refusal") or target.arch == MI355X.arch:
-        return None
-    if target.kind == "cpu" and here.kind == "crash":
-        return None
+def _tried_on(
+    target: Target, worker: Runner, build: Build, name: str, problem: Problem
+) -> tuple[int, JobError | None]:
+    """The count of its launches there, or its failure."""
+    try:
+        row = worker.run(compile_job, build, name, problem._replace(target=target))
+    except JobError as failure:
+        return 0, failure
+    return row["launches"], None
 
-    def failure_on(other: Target) -> JobError | None:
-        try:
-            worker.run(compile_job, file_kernel, path, problem._replace(target=other))
-        except JobError as failure:
-            return failure
-        return None
 
-    there = failure_on(MI355X)
-    if target.kind == "cpu":
-        is_lacking = re.search(f"{_OF_THE_RUNTIME}|NVIDIA driver|HIP GPU", here.reason)
-        if not (is_lacking or is_installed("triton")):
-            return None
-        lacks = JobError(f"it needs a GPU, and this machine has none ({here.reason})", "absent")
-        return there if there and there.kind != "absent" else lacks
-    if there:
-        is_for_amd = there.kind == "absent" and bool(re.search(r"(?i)hip|rocm|gfx9", here.reason))
-    else:  # it is for AMD if it fails to compile for this GPU too, as with AMD's assembly
-        worker.close()  # the file may have kept what it learned of the GPU
-        own = failure_on(target) if target.capabilities.vendor else here
-        is_for_amd = own is not None and own.kind != "absent"
+def _lack_of_any_gpu(here: JobError, launches: int, there: JobError | None) -> JobError | None:
+    if there and there.kind != "absent":
+        return there  # the fault that the lack of a GPU hid, or else the same one
+    signs = f"{_OF_THE_RUNTIME}|NVIDIA driver|HIP GPU|active drivers"
+    if not there:  # an error that is gone once tensors seem to be on a GPU may be the test of that
+        signs += "|cuda|GPU|Assertion"
+    reason = f"it needs a GPU, and this machine has none ({here.reason})"
+    return JobError(reason, "absent") if launches or re.search(signs, here.reason) else None
+
+
+def gpu_needed(
+    worker: Runner, build: Build, name: str, problem: Problem, here: JobError
+) -> JobError | None:
+    """What to say in the place of a failure, if that came from this not being an MI355X."""
+    target, is_cpu = problem.target, problem.target.kind == "cpu"
+    may_be_the_cause = here.kind in ("error", "refusal") or (here.kind == "crash" and not is_cpu)
+    if target.arch == MI355X.arch or not may_be_the_cause:
+        return None
+    launches, there = _tried_on(MI355X, worker, build, name, problem)
+    if is_cpu:
+        return _lack_of_any_gpu(here, launches, there)
+    is_for_amd = bool(there and there.kind == "absent" and re.search("(?i)hip|rocm", here.reason))
+    if launches:  # then it is, if it does not compile for this GPU, as AMD's assembly does not
+        worker.close()  # the code may have kept what it learned of the GPU
+        is_served = target.capabilities.vendor is not None
+        own = _tried_on(target, worker, build, name, problem)[1] if is_served else here
         worker.close()
+        is_for_amd = own is not None and own.kind != "absent"
     reason = f"it needs an MI355X, and cannot run on this {target.arch}: {here.reason}"
     return JobError(reason, "absent") if is_for_amd else None

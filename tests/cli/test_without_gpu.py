@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from mxfp4_mm.bundling.server_rules import HEADER
+from mxfp4_mm.harness.jobs import file_kernel
 from mxfp4_mm.harness.without_gpu import gpu_needed
 from mxfp4_mm.harness.worker import JobError, Worker
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import Target
 from tests.conftest import ROOT
+from tests.helpers import plugin_source
 
 pytest.importorskip("triton")
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run the kernels")
@@ -67,8 +69,12 @@ def theirs(out):
 @cpu_only
 @pytest.mark.parametrize(
     ("old", "new", "verdict"),
-    [("", "", "pass"), ("pairs // 16 * 256", "pairs // 16 * 128", "fail")],
-    ids=["as it is", "wrong"],
+    [
+        ("", "", "pass"),
+        ("pairs // 16 * 256", "pairs // 16 * 128", "fail"),
+        ("problem.target.capabilities.vendor is None", "False", "pass"),
+    ],
+    ids=["as it is", "wrong", "with no refusal of a CPU"],
 )
 def test_the_example_is_interpreted(cli, plugin, in_process, old, new, verdict):
     plugin("mine.py", EXAMPLE.replace(old, new))
@@ -111,6 +117,12 @@ def test_a_file_is_inspected_beside_ours(cli, file, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_launch_inside_a_torch_operator_is_followed(cli):
+    ours, row = json.loads(cli("inspect", ROOT / "submission.py", *SMALL, "--json")[1])
+    assert row["kernels"] == ours["kernels"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "code", "launches", "reason"),
     [
@@ -147,12 +159,21 @@ def test_a_file_that_needs_a_gpu(cli, file, command, parts, code, verdict, reaso
     assert re.search(reason, row["reason"]) if reason else row["device"] == "interpreter"
 
 
+@cpu_only
+def test_an_error_that_only_real_data_causes_is_not_excused(cli, plugin, in_process):
+    plugin("mine.py", plugin_source("mine", "1 / int(not a.any())"))
+    code, out, _ = cli("bench", "--strategy", "mine", *SMALL)
+    assert code == 1 and "mine FAILED on 4x64x256: ZeroDivisionError" in out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("line", [ASSEMBLY, ""], ids=["AMD's assembly", "its own fault"])
 def test_a_crash_on_another_gpu_is_excused_only_if_the_file_is_for_amd(file, line):
     problem = Problem(Shape(4, 64, 256), Target(torch.device("cuda"), "", "sm_90", 132), Settings())
     with Worker(hides_gpus=True) as worker:
-        found = gpu_needed(worker, str(file(line=line)), problem, JobError("it ended", "crash"))
+        found = gpu_needed(
+            worker, file_kernel, str(file(line=line)), problem, JobError("it ended", "crash")
+        )
     said = "it needs an MI355X, and cannot run on this sm_90: it ended"
     assert (found and (found.kind, found.reason)) == (("absent", said) if line else None)
 

@@ -28,7 +28,7 @@ def test_the_manuals_strategy_is_a_plugin_as_it_stands(cli, monkeypatch, tmp_pat
     monkeypatch.setenv("MXFP4_STRATEGY", "1-8:wide")
     assert_right(custom_kernel((a, None, None, b, scales)), *inputs)
     assert json.loads(cli("strategies", "--json")[1])["strategies"][-1]["file"] == str(WIDE)
-    assert cli("bundle", "-o", tmp_path / "s.py", *SMALL)[0] == 0
+    assert cli("bundle", "-o", tmp_path / "s.py", "--no-compile", *SMALL)[0] == 0
     rows = json.loads(cli("check", tmp_path / "s.py", *SMALL, "--json")[1])
     assert [(row["strategy"], row["verdict"]) for row in rows] == [
         ("wide", "pass"),

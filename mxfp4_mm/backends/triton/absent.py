@@ -49,6 +49,11 @@ class _OnTheCpu(TorchFunctionMode):
             answers = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
             if (field := getattr(func.__self__, "__name__", None)) in answers:
                 return answers[field]
+        operator = getattr(func, "default", func)
+        if getattr(operator, "namespace", "aten") not in ("aten", "prims"):
+            with self:  # a custom operator's code, which torch would run outside this mode
+                keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+                return operator.redispatch(keys, *args, **kwargs)
         if name in ("cuda", "pin_memory"):
             return args[0]
         if name == "to" and args[1:] and isinstance(args[1], str | int | torch.device):
