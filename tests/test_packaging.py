@@ -6,4 +6,5 @@ from tests.conftest import ROOT
 def test_the_wheel_lists_every_folder():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {path.parent.relative_to(ROOT) for path in (ROOT / "mxfp4_mm").rglob("*.py")}
-    assert {".".join(folder.parts) for folder in folders} | {"mxfp4_mm.strategies"} == set(listed)
+    linked = {"mxfp4_mm.strategies", "mxfp4_mm.examples"}
+    assert {".".join(folder.parts) for folder in folders} | linked == set(listed)

@@ -13,6 +13,7 @@ from mxfp4_mm.cli.bundle import bundle
 from mxfp4_mm.cli.check import check
 from mxfp4_mm.cli.compare import compare
 from mxfp4_mm.cli.convert import convert
+from mxfp4_mm.cli.example import example
 from mxfp4_mm.cli.inspect import inspect
 from mxfp4_mm.cli.output import reserved_stdout
 from mxfp4_mm.cli.report import report
@@ -28,7 +29,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, bench, strategies, tune, bundle, report, compare, inspect, convert):
+for command in (check, bench, strategies, tune, bundle, report, compare, inspect, example, convert):
     app.command()(reserved_stdout()(command))
 
 

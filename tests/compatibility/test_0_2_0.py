@@ -55,6 +55,12 @@ ARGUMENTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_shapes_to_compile(monkeypatch):
+    """A bundle's ten would take a quarter of a minute."""
+    monkeypatch.setattr("mxfp4_mm.bundling.verification.TASK_SHAPES", ())
+
+
 def assert_has_keys_of(new, old):
     if isinstance(old, dict):
         assert_keys(new, " ".join(old))
