@@ -16,7 +16,7 @@ def copies_needed(weight_bytes: float) -> int:
     return min(max(int(_GRAPH_BYTES / weight_bytes) + 1, 3), 256)
 
 
-def _event_times(prepare: Call, call: Call, runs: int) -> list[float]:
+def event_times(prepare: Call, call: Call, runs: int) -> list[float]:
     pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
     for start, end in pairs:
         prepare()
@@ -29,7 +29,7 @@ def _event_times(prepare: Call, call: Call, runs: int) -> list[float]:
 
 def time_quickly_cold(call: Call, scratch: torch.Tensor, runs: int) -> float:
     """Median microseconds after a fill of `scratch`. It is far quicker than the task's method."""
-    return statistics.median(_event_times(scratch.normal_, call, runs))
+    return statistics.median(event_times(scratch.normal_, call, runs))
 
 
 def time_in_graph(calls: Sequence[Call], replays: int) -> float:
@@ -43,4 +43,4 @@ def time_in_graph(calls: Sequence[Call], replays: int) -> float:
         call()
     graph.capture_end()
     graph.replay()
-    return statistics.median(_event_times(lambda: None, graph.replay, replays)) / len(calls)
+    return statistics.median(event_times(lambda: None, graph.replay, replays)) / len(calls)

@@ -110,7 +110,7 @@ def test_a_layer_runs_the_kernel_that_was_tuned_for_it(report, monkeypatch, back
     weight = MXFP4Weight.from_float(torch.ones(200, 512)).to("cuda")
     x = torch.ones(16, 512, dtype=torch.bfloat16, device="cuda")
     untuned, times = plan(x, weight).kernel, {}
-    pretend_times(monkeypatch, lambda config: times.setdefault(config, 3.0 - len(times)))
+    pretend_times(monkeypatch, lambda config: times.setdefault(config, max(3 - len(times), 1)))
     (row,) = report(
         "tune", "--shape", "16x200x512", "--activations", "bf16", "--limit", 3, "--runs", 2
     )

@@ -1,6 +1,7 @@
 """`check FILE` and `bench FILE`."""
 
 import json
+import os
 import re
 
 import pytest
@@ -142,6 +143,7 @@ def test_a_file_may_reuse_its_output_as_on_the_leaderboard(cli, in_process, tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
 def test_one_kernel_takes_as_long_as_a_file_as_it_does_as_a_strategy(cli, tmp_path):
     body = "return mxfp4_mm.gemm(data[0], data[3], data[4], strategy='fused')"
     file = write(tmp_path, "same.py", body, top="import mxfp4_mm")
