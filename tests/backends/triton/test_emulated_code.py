@@ -79,7 +79,7 @@ EMULATED = {
     "gfx950 linear bf16": "8abf6688e7b67d71",
     "gfx950 linear fp8": "21ec99c5d20ffb1b",
     "gfx950 linear mxfp4": "386733e4ecea6a41",
-    "gfx950 experts": "9e7abb55133f5a96",
+    "gfx950 experts": "8f52e57d75bbc899",
     "gfx942 linear bf16": "ced06d61c506fa7e",
     "gfx942 linear fp8": "00f416a9cec7643a",
     "gfx942 linear mxfp4": "cb409d1d5c0516d3",
