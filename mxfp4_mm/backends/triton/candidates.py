@@ -13,6 +13,7 @@ from mxfp4_mm.backends.triton.config import (
     fused_k_schedule,
     fused_thread_bytes,
     fused_workgroups,
+    linear_k_schedule,
 )
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
@@ -107,19 +108,37 @@ def fused_candidates(shape: Shape, gpu: Capabilities) -> list[FusedConfig]:
     return list(distinct.values())
 
 
-def linear_candidates(problem: Problem) -> list[LinearConfig]:
-    """The default, then tiles that are ever further from it."""
-    base = default_linear_config(problem)
-    configs = [
-        LinearConfig(rows, columns, depth, warps, base.num_stages)
-        for rows in (base.block_m, 2 * base.block_m, max(base.block_m // 2, 16))
+def _linear_variations(problem: Problem, base: LinearConfig) -> Iterator[dict[str, Any]]:
+    """Changes to `base`: first to one setting, then other tiles, from the nearest on."""
+    yield from ({}, {"split_k": min(2 * base.split_k, 32)}, {"split_k": max(base.split_k // 2, 1)})
+    yield from ({"split_k": 1}, {"num_stages": 5 - base.num_stages})
+    yield {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
+    yield {"chiplet_order": not base.chiplet_order}
+    if problem.operation.activations == "mxfp4" and base.block_m <= 32:
+        yield {"quantize_once": not base.quantize_once}
+    if problem.target.capabilities.vendor == "amd":
+        yield {"waves_per_eu": 2 - base.waves_per_eu}
+    tiles = [
+        {"block_m": rows, "block_n": columns, "block_k": depth, "num_warps": warps}
+        for rows in (base.block_m, min(2 * base.block_m, 256), max(base.block_m // 2, 16))
         for columns in (32, 64, 128, 256)
-        for depth in (base.block_k, 2 * base.block_k)
+        for depth in (128, 256, 512)
         for warps in (2, 4, 8)
-        if columns >= 16 * warps and rows * columns <= 4096 * warps
+        if columns >= 16 * warps and rows * columns <= 8192 * warps
     ]
 
-    def distance(config: LinearConfig) -> float:
-        return sum(abs(log2(value / vars(base)[name])) for name, value in vars(config).items())
+    def distance(tile: dict[str, int]) -> float:
+        return sum(abs(log2(value / vars(base)[name])) for name, value in tile.items())
 
-    return sorted(dict.fromkeys(configs), key=distance)
+    yield from sorted(tiles, key=distance)[:40]
+
+
+def linear_candidates(problem: Problem) -> list[LinearConfig]:
+    """For the tuner: the default, then the rest."""
+    (m, n, k), base = problem.shape, default_linear_config(problem)
+    distinct: dict[LinearConfig, LinearConfig] = {}
+    for config in (replace(base, **changes) for changes in _linear_variations(problem, base)):
+        split, _ = linear_k_schedule(k, config)
+        if split * m * n <= MAX_ELEMENTS:
+            distinct.setdefault(replace(config, split_k=split), config)
+    return list(distinct.values())

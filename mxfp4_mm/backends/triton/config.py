@@ -88,24 +88,49 @@ def fused_workgroups(shape: Shape, block_m: int, block_n: int) -> int:
     return ceil_div(shape.m, block_m) * ceil_div(shape.n, block_n)
 
 
+_TILES = ((32, 64), (32, 128), (64, 64), (64, 128), (128, 128), (128, 256), (256, 256))
+
+
+def cheapest_cut(
+    shape: Shape, tiles: Sequence[tuple[int, int]], x_bytes: float, units: int, groups: int = 1
+) -> tuple[int, int, int]:
+    """The rows, columns and split of K that leave the busiest compute unit the least work."""
+    m, n, k = shape
+
+    def work(cut: tuple[int, int, int]) -> float:
+        """In bytes loaded. A byte of x times 170 columns counts as one, and a launch as 2^17."""
+        rows, columns, split = cut
+        rounds = ceil_div(groups * fused_workgroups(shape, rows, columns) * split, units)
+        loop = (rows * x_bytes * (1 + columns / 170) + columns / 2) * k / split
+        return rounds * loop + (split > 1) * (2**17 + 16 * split * groups * m * n / units)
+
+    few = [tile for tile in tiles if m < 2048 and groups * fused_workgroups(shape, *tile) < units]
+    splits = [(*tile, split) for tile in few for split in (2, 4, 8, 16) if k >= 1024 * split]
+    return min([(*tile, 1) for tile in tiles] + splits, key=work)
+
+
 def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
     """The configuration for an untuned shape."""
     if gpu.scaled_matrix and shape in _GFX950_TABLE:
         return _GFX950_TABLE[shape]
     # Only the power of two above M counts, so that a new M seldom needs a new kernel.
     shape = shape._replace(m=1 << (shape.m - 1).bit_length())
-    m, _, k = shape
+    m, n, k = shape
     if not gpu.scaled_matrix:
         block_m = min(max(m, 16), 64)
         split = min(256 // fused_workgroups(shape, block_m, 64), k // 512, 16) if k >= 2048 else 1
         return FusedConfig(block_m, 64, split_k=max(split, 1), quantize_once=m > 64)
     # Each column of tiles quantizes all of A, which rules out tall tiles. Large problems need them.
-    if m > 256 or (m > 32 and fused_workgroups(shape, 16, 256) > MI355X.compute_units):
-        tall = m > 64 and fused_workgroups(shape, 128, 128) >= MI355X.compute_units
-        return FusedConfig(128 if tall else 64, 128, quantize_once=True)
+    if m > 256 or (m > 16 and m * n * k > 1.5e9):
+        rows, columns, split = cheapest_cut(shape, _TILES[:-1], 0.5, MI355X.compute_units)
+        # With two stages, Triton 3.6 waits for a trip's loads before it issues the trip's MFMAs.
+        return FusedConfig(
+            rows, columns, 256 if rows > 64 or k < 2048 else 512, 8 if columns > 128 else 4, 3, 2,
+            split_k=split, chiplet_order=True, quantize_once=True,
+        )  # fmt: skip
     block_m = min(max(m, 4), 16)
     # The narrowest tile that gives no compute unit a second workgroup.
-    fitting = (n for n in (64, 128) if fused_workgroups(shape, block_m, n) <= MI355X.compute_units)
+    fitting = (w for w in (64, 128) if fused_workgroups(shape, block_m, w) <= MI355X.compute_units)
     block_n = next(fitting, 256)
     block_k, split = 512 if k > 256 else 256, 1
     if k >= 4096:  # a second launch pays only for long K
@@ -142,9 +167,14 @@ class LinearConfig:
     block_k: int
     num_warps: int
     num_stages: int
+    waves_per_eu: int = 0
+    split_k: int = 1
+    chiplet_order: bool = False
+    quantize_once: bool = False  # for "mxfp4"; "fp8" needs each row's peak, and always does
+    weight_cache_hint: str = ""
 
     def __post_init__(self) -> None:
-        own = {"block_m": (16, 32, 64, 128), "block_k": (128, 256, 512)}
+        own = {"block_m": (16, 32, 64, 128, 256), "block_k": (128, 256, 512)}
         require_choices(self, **{name: own.get(name, _FUSED_CHOICES[name]) for name in vars(self)})
 
     def bind(self, problem: Problem) -> Run:
@@ -153,9 +183,69 @@ class LinearConfig:
         return bind_linear(problem, self)
 
 
+def linear_k_schedule(k: int, config: LinearConfig) -> tuple[int, int]:
+    """How K is really divided: among workgroups, and trips of a loop."""
+    steps = ceil_div(k, config.block_k)
+    trips = ceil_div(steps, config.split_k)
+    return ceil_div(steps, trips), trips
+
+
+# In these, Triton gives each wave columns of its own, so no weight is looked up twice.
+_LOOKUP_TILES = ((32, 64), (32, 128), (64, 128), (64, 256))
+
+
+def _largest_tiles_warps() -> int:
+    """Triton 3.6 spills with four waves, and Triton 3.7 and 3.9 spill with eight."""
+    import triton
+
+    return 8 if triton.__version__.startswith("3.6.") else 4
+
+
 def default_linear_config(problem: Problem) -> LinearConfig:
-    """The tile follows the rows that a weight has on average."""
-    rows, gpu = problem.shape.m / problem.operation.groups, problem.target.capabilities
-    block_m = 16 if rows <= 16 else 32 if rows <= 32 else 64
-    depth, stages = 256 if gpu.scaled_matrix else 128, 2 if gpu.vendor == "amd" else 3
-    return LinearConfig(block_m, 2 * block_m, depth, 2 if block_m == 16 else 4, stages)
+    """The configuration for an untuned layer. It follows the rows that a weight has on average."""
+    (m, n, k), operation, target = problem.shape, problem.operation, problem.target
+    gpu, units = target.capabilities, target.compute_units
+    # Only powers of two count, and only so far, so that a new M seldom needs a new kernel.
+    groups = min(operation.groups, 1 << (m - 1).bit_length())
+    most = 2048 if operation.grouped else 16384
+    shape = Shape(min(1 << (ceil_div(m, groups) - 1).bit_length(), most), n, k)
+
+    def filling_split(rows: int, columns: int) -> int:
+        """Where tiles alone leave compute units idle, this gives each two workgroups."""
+        tiles = groups * fused_workgroups(shape, rows, columns)
+        return max(min(2 * units // tiles, k // 1024, 16), 1) if tiles < units else 1
+
+    is_fp4 = operation.activations == "mxfp4"
+    if gpu.vendor != "amd":
+        rows = min(max(shape.m, 16), 64)
+        warps, split = 2 if rows == 16 else 4, filling_split(rows, 2 * rows) if m <= 256 else 1
+        return LinearConfig(rows, 2 * rows, 128, warps, 3, split_k=split, quantize_once=is_fp4)
+
+    # A few rows are quantized in the loop, if there is an instruction for it, to save a launch.
+    once = is_fp4 and (shape.m > 16 or not gpu.fp4_conversion)
+    x_bytes = 0.5 if once else 1 if operation.activations == "fp8" else 2
+    x_bytes = x_bytes if gpu.scaled_matrix else 2
+    if shape.m <= 16:  # the time goes on waiting for the weights
+        wide = groups * ceil_div(n, 128) * filling_split(16, 128) >= 1.5 * units
+        rows, columns = 16, 128 if wide and gpu.scaled_matrix else 64
+        split = filling_split(rows, columns)
+    else:  # wider operands leave no registers for the largest tile
+        tiles = _TILES if x_bytes < 1 else _TILES[:-1] if gpu.scaled_matrix else _LOOKUP_TILES
+        rows, columns, split = cheapest_cut(shape, tiles, x_bytes, units, groups)
+    # A step takes about 16 KiB of x. Weights that are expanded need more registers.
+    expands = operation.activations == "bf16" and columns > 64
+    deepest = 512 if gpu.scaled_matrix and k >= 2048 and not expands else 256
+    depth = min(max(int(16384 / x_bytes) // rows, 256 if x_bytes < 1 else 128), deepest)
+    return LinearConfig(
+        rows,
+        columns,
+        depth,
+        num_warps=_largest_tiles_warps() if rows == 256 else 8 if columns > 128 else 4,
+        num_stages=2,
+        # Left to choose, the compiler moves the sums of four waves between registers in each trip.
+        waves_per_eu=2 if rows > 16 and columns <= 128 else 0,
+        split_k=split,
+        chiplet_order=shape.m > 16,
+        quantize_once=once,
+        weight_cache_hint=".cg" if gpu.scaled_matrix and shape.m <= rows and depth > 128 else "",
+    )

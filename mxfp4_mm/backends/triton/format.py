@@ -83,13 +83,18 @@ def tl_quantize(x: tl.tensor, FP4_CONVERSION: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def tl_decode_quarter(packed: tl.tensor, scales: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+def tl_decode_quarter(
+    packed: tl.tensor, scales: tl.tensor, SHIFT: tl.constexpr, IN_FLOAT32: tl.constexpr = False
+) -> tl.tensor:
     """A quarter of the values in one nibble of each byte, which is exact in bf16 at any scale."""
     codes = packed.reshape(scales.shape[0], scales.shape[1], 16).to(tl.uint16) >> SHIFT
     # E2M1 bits at the bottom of bf16's exponent are the value times 2^-126.
     values = ((codes & 7) << 6 | (codes & 8) << 12).to(tl.bfloat16, bitcast=True)
     bits = tl.where(scales == 255, 0x7FC0, tl.maximum(scales.to(tl.int32) << 7, 0x40))
     powers = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    if IN_FLOAT32:  # for a GPU that cannot multiply bf16, and would round each product in software
+        wide = values.to(tl.float32) * 2.0**124 * powers.to(tl.float32)[:, :, None]
+        return wide.to(tl.bfloat16, fp_downcast_rounding="rtz").reshape(packed.shape)
     lift = tl.full((1, 1, 1), (127 + 124) << 7, tl.uint16).to(tl.bfloat16, bitcast=True)
     return (values * lift * powers[:, :, None]).reshape(packed.shape)
 
@@ -102,13 +107,21 @@ def tl_multiply(
     b_scales: tl.tensor,
     total: tl.tensor,
     SCALED_MATRIX: tl.constexpr,
+    IN_FLOAT32: tl.constexpr = False,
 ) -> tl.tensor:
     """`total + a @ b.T` for packed operands."""
     if SCALED_MATRIX:
         total = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", total)
     else:
         # Triton's own software dot_scaled reads scale 0 as zero and overflows above scale 252.
-        part = tl.dot(tl_decode_quarter(a, a_scales, 0), tl_decode_quarter(b, b_scales, 0).T)
-        part = tl.dot(tl_decode_quarter(a, a_scales, 4), tl_decode_quarter(b, b_scales, 4).T, part)
+        part = tl.zeros_like(total)
+        for shift in tl.static_range(0, 8, 4):
+            left = tl_decode_quarter(a, a_scales, shift, IN_FLOAT32)
+            part = tl.dot(left, tl_decode_quarter(b, b_scales, shift, IN_FLOAT32).T, part)
         total += part * 16.0
     return total
+
+
+@triton.jit
+def tl_as_bf16(x: tl.tensor) -> tl.tensor:
+    return x if x.dtype == tl.bfloat16 else x.to(tl.float32).to(tl.bfloat16)

@@ -42,6 +42,7 @@ def bind_fused(problem: Problem, config: FusedConfig) -> Run:
         "LOAD_CACHE": config.weight_cache_hint,
         "FP4_CONVERSION": gpu.fp4_conversion,
         "SCALED_MATRIX": gpu.scaled_matrix,
+        "IN_FLOAT32": gpu.vendor == "amd",
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,
     }

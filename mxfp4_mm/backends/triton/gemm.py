@@ -12,11 +12,38 @@ from mxfp4_mm.backends.triton.format import tl_multiply, tl_quantize, tl_scale_o
 
 
 @triton.jit
-def _tl_load(
+def tl_own_tile(
+    tiles_m: tl.tensor,
+    TILES_N: tl.constexpr,
+    SPLIT: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    MANY_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's part of K, and the row and column of its tile."""
+    program, tiles_m = tl.program_id(0).to(tl.uint32), tl.cast(tiles_m, tl.uint32)  # to divide fast
+    if CHIPLETS > 1:
+        # Programs go to the chiplets in turn. Give each chiplet a run of tiles, down the columns
+        # of a band 8 tiles high, so that those that run together share both operands in its L2.
+        count, chiplet = tiles_m * TILES_N * SPLIT, program % CHIPLETS
+        program = program // CHIPLETS + chiplet * (count // CHIPLETS)
+        program += tl.minimum(chiplet, count % CHIPLETS)
+        top, place = program // (8 * TILES_N * SPLIT) * 8, program % (8 * TILES_N * SPLIT)
+        height = tl.minimum(tiles_m - top, 8)
+        tile_m, tile_n = top + place % height, place // height % TILES_N
+        part = place // height // TILES_N % SPLIT
+    else:
+        part, tile_n, tile_m = program % SPLIT, program // SPLIT, 0
+        if MANY_ROWS:
+            tile_m, tile_n = tile_n // TILES_N, tile_n % TILES_N
+    return part.to(tl.int32), tl.cast(tile_m, tl.int32), tile_n.to(tl.int32)
+
+
+@triton.jit
+def tl_load(
     pointers: tl.tensor, inside: tl.tensor, RAGGED: tl.constexpr, CACHE: tl.constexpr
 ) -> tl.tensor:
     if RAGGED:
-        values = tl.load(pointers, inside, other=0, cache_modifier=CACHE)
+        values = tl.load(pointers, inside, other=0.0, cache_modifier=CACHE)
     else:
         values = tl.load(pointers, cache_modifier=CACHE)
     return values
@@ -35,12 +62,12 @@ def _tl_load_input(
     """`STEP` columns of A: bf16, or packed and with their scales if `scale_ptr` is given."""
     if scale_ptr is None:
         k = start + tl.arange(0, STEP)
-        a = _tl_load(a_ptr + (rows * K + k), k < K, RAGGED_K, "")
+        a = tl_load(a_ptr + (rows * K + k), k < K, RAGGED_K, "")
     else:
         pairs, blocks = start // 2 + tl.arange(0, STEP // 2), start // 32 + tl.arange(0, STEP // 32)
         a = (
-            _tl_load(a_ptr + (rows * (K // 2) + pairs), pairs < K // 2, RAGGED_K, ""),
-            _tl_load(scale_ptr + tl_scale_offset(rows, blocks, K), blocks < K // 32, RAGGED_K, ""),
+            tl_load(a_ptr + (rows * (K // 2) + pairs), pairs < K // 2, RAGGED_K, ""),
+            tl_load(scale_ptr + tl_scale_offset(rows, blocks, K), blocks < K // 32, RAGGED_K, ""),
         )
     return a
 
@@ -92,7 +119,7 @@ def _tl_load_weights(
         group = tl.minimum(group, (N - 1) // 32)
     offsets = group * ((K + 255) // 256 * 256) + k + tl.arange(0, 256)
     offsets = tl.max_contiguous(offsets, [1, 4])  # one word for each lane
-    words = _tl_load(scale_ptr + offsets, k < K, RAGGED_K, CACHE)
+    words = tl_load(scale_ptr + offsets, k < K, RAGGED_K, CACHE)
     first, second = words.reshape(words.shape[0], 128, 2).split()
     scales = tl.where(half == 0, first, second)
     if RAGGED_K:  # padding may be NaN, which a zero would not cancel
@@ -105,7 +132,7 @@ def _tl_load_weights(
     if N % BLOCK_N:
         panel = tl.minimum(panel, N // 16 - 1)
     offsets = k * 8 + tl.arange(0, 1024)
-    packed = _tl_load(b_ptr + (panel * (8 * K) + offsets), offsets < 8 * K, RAGGED_K, CACHE)
+    packed = tl_load(b_ptr + (panel * (8 * K) + offsets), offsets < 8 * K, RAGGED_K, CACHE)
     packed = packed.reshape(ROUNDS, BLOCK_K // 128, 2 * WAVES, 4, 16, 16).permute(0, 2, 4, 1, 3, 5)
     return packed.reshape(ROWS, BLOCK_K // 2), scales.reshape(ROWS, BLOCK_K // 32)
 
@@ -146,6 +173,7 @@ def mxfp4_gemm_kernel(
     STORE_CACHE: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
+    IN_FLOAT32: tl.constexpr,
 ) -> None:
     """One tile of `out [SPLIT, m, N]`. A is bf16 if `a_scale_ptr` is None, and packed otherwise."""
     STEP: tl.constexpr = FOLD * BLOCK_K
@@ -154,20 +182,8 @@ def mxfp4_gemm_kernel(
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     if FIXED_M:
         m = FIXED_M
-    tiles_m = tl.cast((m + BLOCK_M - 1) // BLOCK_M, tl.uint32)
-    program = tl.program_id(0).to(tl.uint32)  # unsigned division is shorter
-    if CHIPLETS > 1:
-        # Programs go to the chiplets in turn. Give each chiplet a run of tiles that share weights.
-        count, chiplet = tiles_m * TILES_N * SPLIT, program % CHIPLETS
-        program = program // CHIPLETS + chiplet * (count // CHIPLETS)
-        program += tl.minimum(chiplet, count % CHIPLETS)
-        tile_m, tile_n = program % tiles_m, program // tiles_m % TILES_N
-        part = program // tiles_m // TILES_N % SPLIT
-    else:
-        part, tile_n, tile_m = program % SPLIT, program // SPLIT, 0
-        if FIXED_M == 0 or FIXED_M > BLOCK_M:
-            tile_m, tile_n = tile_n // TILES_N, tile_n % TILES_N
-    part, tile_m, tile_n = part.to(tl.int32), tl.cast(tile_m, tl.int32), tile_n.to(tl.int32)
+    MANY_ROWS: tl.constexpr = FIXED_M == 0 or FIXED_M > BLOCK_M
+    part, tile_m, tile_n = tl_own_tile(tl.cdiv(m, BLOCK_M), TILES_N, SPLIT, CHIPLETS, MANY_ROWS)
 
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     a_rows = tl.minimum(rows, m - 1) if RAGGED_M else rows
@@ -197,7 +213,7 @@ def mxfp4_gemm_kernel(
             a = operands[step][0].reshape(BLOCK_M * FOLD, BLOCK_K // 2)
             a_scales = operands[step][1].reshape(BLOCK_M * FOLD, BLOCK_K // 32)
             b, b_scales = weights[step]
-            total = tl_multiply(a, a_scales, b, b_scales, total, SCALED_MATRIX)
+            total = tl_multiply(a, a_scales, b, b_scales, total, SCALED_MATRIX, IN_FLOAT32)
 
     index = tl.arange(0, BLOCK_N)
     if FOLD > 1:
@@ -237,4 +253,4 @@ def mxfp4_reduce_kernel(
     total = tl.load(parts_ptr + index, inside)
     for part in tl.static_range(1, SPLIT):
         total += tl.load(parts_ptr + (part * count + index), inside)
-    tl.store(out_ptr + index, total.to(tl.bfloat16), inside, cache_modifier=STORE_CACHE)
+    tl.store(out_ptr + index, total, inside, cache_modifier=STORE_CACHE)  # which rounds it

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.triton.format import tl_decode_quarter, tl_multiply, tl_quantize
+from mxfp4_mm.backends.triton.format import (
+    tl_as_bf16,
+    tl_decode_quarter,
+    tl_multiply,
+    tl_quantize,
+)
+from mxfp4_mm.backends.triton.gemm import tl_load, tl_own_tile
+from mxfp4_mm.backends.triton.lookup import tl_sum_by_lookup
 
 
 @triton.jit
@@ -44,43 +51,133 @@ def fp8_quantize_kernel(
         tl.store(scale_ptr + tl.program_id(0), tl.where(is_finite, byte, 255))
 
 
+@triton.jit(do_not_specialize=["blocks"])
+def fp4_quantize_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    FP4_CONVERSION: tl.constexpr,
+) -> None:
+    """Some blocks, as `quantize`. Without `scale_ptr`, they are scaled back and held in bf16."""
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    offsets, inside = block * 32 + tl.arange(0, 32), block < blocks
+    x = tl_as_bf16(tl.load(x_ptr + offsets, inside, other=0.0))
+    packed, scales = tl_quantize(x, FP4_CONVERSION)
+    if scale_ptr is None:
+        values = tl.join(tl_decode_quarter(packed, scales, 0), tl_decode_quarter(packed, scales, 4))
+        values = values.reshape(BLOCKS, 32).to(tl.float32) * 4.0
+        tl.store(values_ptr + offsets, values.to(tl.bfloat16), inside)
+    else:
+        tl.store(values_ptr + (block * 16 + tl.arange(0, 16)), packed, inside)
+        tl.store(scale_ptr + block, scales, inside)
+
+
 @triton.jit
-def _tl_schedule(
-    tile: tl.tensor, ends_ptr: tl.tensor, m: tl.tensor, GROUPS: tl.constexpr, ROWS: tl.constexpr
+def _tl_group_bounds(
+    ends_ptr: tl.tensor, m: tl.tensor, GROUPS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight that a tile of rows takes, its first row, and the end of that weight's rows.
+    """For each weight of a stack: its first row, the end of its rows, and how many tiles they fill.
 
     An end counts as no less than those before it and no more than m, whatever it holds. The rows
     that are left form one more group, which has no weight.
     """
-    if ends_ptr is None:
-        group, first, end = tl.zeros_like(tile), tile * ROWS, m
-    else:
-        index = tl.arange(0, triton.next_power_of_2(GROUPS + 1))
-        ends = tl.load(ends_ptr + index, index < GROUPS, other=m)
-        starts = tl.load(ends_ptr + index - 1, (index > 0) & (index <= GROUPS), other=0)
-        starts = tl.minimum(tl.associative_scan(starts, 0, _tl_maximum), m)
-        ends = tl.maximum(tl.minimum(ends, m), starts)
-        tiles = tl.where(index <= GROUPS, (ends - starts + ROWS - 1) // ROWS, 0)
-        within = tile - (tl.cumsum(tiles, 0) - tiles)
-        is_ours = (within >= 0) & (within < tiles)
-        group = tl.sum(tl.where(is_ours, index, 0))
-        first = tl.sum(tl.where(is_ours, starts + within * ROWS, 0))
-        end = tl.sum(tl.where(is_ours, ends, 0))
-    return group, first, end
+    index = tl.arange(0, triton.next_power_of_2(GROUPS + 1))
+    ends = tl.load(ends_ptr + index, index < GROUPS, other=m)
+    starts = tl.load(ends_ptr + index - 1, (index > 0) & (index <= GROUPS), other=0)
+    starts = tl.minimum(tl.associative_scan(starts, 0, _tl_maximum), m)
+    ends = tl.maximum(tl.minimum(ends, m), starts)
+    return starts, ends, tl.where(index <= GROUPS, (ends - starts + ROWS - 1) // ROWS, 0)
 
 
 @triton.jit
-def _tl_multiply_bf16(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, total: tl.tensor, SCALED_MATRIX: tl.constexpr
+def _tl_group_of_tile(
+    tile: tl.tensor, starts: tl.tensor, ends: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight that a tile of rows takes, its first row, and the end of that weight's rows."""
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    is_ours = (within >= 0) & (within < tiles)
+    group = tl.sum(tl.where(is_ours, tl.arange(0, tiles.shape[0]), 0))
+    first = tl.sum(tl.where(is_ours, starts + within * ROWS, 0))
+    return group, first, tl.sum(tl.where(is_ours, ends, 0))
+
+
+@triton.jit
+def _tl_load_step(
+    ptr: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PER: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> tl.tensor:
-    if SCALED_MATRIX:  # Triton expands the weights with the GPU's conversion from FP4
-        total = tl.dot_scaled(x, None, "bf16", codes.T, scales, "e2m1", total)
-    else:
-        even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-        part = tl.dot(even, tl_decode_quarter(codes, scales, 0).T)
-        total += tl.dot(odd, tl_decode_quarter(codes, scales, 4).T, part) * 4.0
+    """One step along K of these rows, where an element stands for `PER` values. Past K it is 0."""
+    k = start // PER + tl.arange(0, BLOCK_K // PER)
+    return tl_load(ptr + (rows * (K // PER) + k), k < K // PER, RAGGED, CACHE)
+
+
+@triton.jit
+def _tl_sum(
+    tile: tl.tuple,
+    x_scale_ptr: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TRIPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CACHE: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    FP4_CONVERSION: tl.constexpr,
+    SCALED_MATRIX: tl.constexpr,
+) -> tl.tensor:
+    """`TRIPS` steps from `start`. `tile` is x, its rows, the codes, the scales and their rows."""
+    x_ptr, x_rows, codes_ptr, scales_ptr, w_rows = tile
+    IS_PACKED: tl.constexpr = x_ptr.dtype.element_ty == tl.uint8
+    total = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
+    largest = tl.zeros((w_rows.shape[0], BLOCK_K // 32), tl.uint8)
+    for trip in range(TRIPS):
+        k = start + trip * BLOCK_K
+        x = _tl_load_step(x_ptr, x_rows, k, K, BLOCK_K, 2 if IS_PACKED else 1, RAGGED, "")
+        codes = _tl_load_step(codes_ptr, w_rows, k, K, BLOCK_K, 2, RAGGED, CACHE)
+        # Several steps share a cache line of scales, so these take no hint.
+        scales = _tl_load_step(scales_ptr, w_rows, k, K, BLOCK_K, 32, RAGGED, "")
+        if IS_PACKED:
+            x_scales = _tl_load_step(x_scale_ptr, x_rows, k, K, BLOCK_K, 32, RAGGED, "")
+            total = tl_multiply(x, x_scales, codes, scales, total, SCALED_MATRIX)
+        elif x_scale_ptr is not None:
+            x_scales = tl.load(x_scale_ptr + x_rows).broadcast_to(x.shape[0], BLOCK_K // 32)
+            total = tl.dot_scaled(x, x_scales, "e4m3", codes.T, scales, "e2m1", total)
+        elif QUANTIZE:
+            x_codes, x_scales = tl_quantize(tl_as_bf16(x), FP4_CONVERSION)
+            total = tl_multiply(x_codes, x_scales, codes, scales, total, SCALED_MATRIX)
+        elif SCALED_MATRIX:
+            # Triton expands the weights with the GPU's conversion from FP4. Without `fast_math`
+            # it tests each of them for the NaN scale, where one test of each scale will do.
+            x, largest = tl_as_bf16(x), tl.maximum(largest, scales).to(tl.uint8)
+            total = tl.dot_scaled(x, None, "bf16", codes.T, scales, "e2m1", total, fast_math=True)
+        else:
+            even, odd = tl_as_bf16(x).reshape(x.shape[0], BLOCK_K // 2, 2).split()
+            part = tl.dot(even, tl_decode_quarter(codes, scales, 0).T)
+            total += tl.dot(odd, tl_decode_quarter(codes, scales, 4).T, part) * 4.0
+    if SCALED_MATRIX and x_scale_ptr is None and not QUANTIZE:
+        total += tl.where(tl.max(largest, 1) == 255, float("nan"), 0.0)
     return total
+
+
+@triton.jit
+def _tl_store(
+    out_ptr: tl.tensor,
+    total: tl.tensor,
+    rows: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    N: tl.constexpr,
+) -> None:
+    inside = (rows < end) & (columns < N)
+    tl.store(out_ptr + (rows * N + columns), total.to(out_ptr.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -99,45 +196,56 @@ def mxfp4_linear_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr,
+    TRIPS: tl.constexpr,
+    CHIPLETS: tl.constexpr,
+    LOAD_CACHE: tl.constexpr,
     QUANTIZE: tl.constexpr,
+    LOOK_UP: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
 ) -> None:
-    """One tile of `out [m, N]`. x is e4m3 if `x_scale_ptr` is given, and 16 bits wide if not."""
+    """One tile of `out [SPLIT, m, N]`, whose first part gets the bias.
+
+    With `x_scale_ptr`, x is packed FP4, or e4m3 with a scale for each row. Without, it is 16 bits
+    wide, and `QUANTIZE` rounds it to MXFP4 here.
+    """
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    group, first, end = _tl_schedule(tl.program_id(0) // TILES_N, ends_ptr, m, GROUPS, BLOCK_M)
-    if first >= end:
-        return
+    RAGGED: tl.constexpr = SPLIT * TRIPS * BLOCK_K != K
+    if ends_ptr is None:
+        part, tile_m, tile_n = tl_own_tile(tl.cdiv(m, BLOCK_M), TILES_N, SPLIT, CHIPLETS, True)
+        first, end = tile_m * BLOCK_M, m
+    else:
+        starts, ends, tiles = _tl_group_bounds(ends_ptr, m, GROUPS, BLOCK_M)
+        tiles_m = tl.sum(tiles)  # the grid allows for more, and no chiplet is to get only those
+        if tl.program_id(0) >= tiles_m * (TILES_N * SPLIT):
+            return
+        part, tile_m, tile_n = tl_own_tile(tiles_m, TILES_N, SPLIT, CHIPLETS, True)
+        group, first, end = _tl_group_of_tile(tile_m, starts, ends, tiles, BLOCK_M)
     rows = first + tl.arange(0, BLOCK_M)[:, None]
-    columns = tl.program_id(0) % TILES_N * BLOCK_N + tl.arange(0, BLOCK_N)
-    # Past an edge, the last row is used again and the results are dropped.
-    x_rows, w_rows = tl.minimum(rows, end - 1), tl.minimum(columns, N - 1)[:, None]
-    if ends_ptr is not None:  # a stack may span more than 32 bits, but one weight does not
+    columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    out_ptr += part * m * N
+    if ends_ptr is not None:
+        if group == GROUPS:
+            _tl_store(out_ptr, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), rows, end, columns, N)
+            return
+        # A stack may span more than 32 bits, but one weight does not.
         codes_ptr += group.to(tl.int64) * (N * (K // 2))
         scales_ptr += group.to(tl.int64) * (N * (K // 32))
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, K if ends_ptr is None else tl.where(group < GROUPS, K, 0), BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        pairs = start // 2 + tl.arange(0, BLOCK_K // 2)
-        blocks = start // 32 + tl.arange(0, BLOCK_K // 32)
-        x = tl.load(x_ptr + (x_rows * K + k), k < K, other=0.0)
-        codes = tl.load(codes_ptr + (w_rows * (K // 2) + pairs), pairs < K // 2, other=0)
-        scales = tl.load(scales_ptr + (w_rows * (K // 32) + blocks), blocks < K // 32, other=127)
-        if x_scale_ptr is not None:
-            x_scales = tl.load(x_scale_ptr + x_rows).broadcast_to(BLOCK_M, BLOCK_K // 32)
-            total = tl.dot_scaled(x, x_scales, "e4m3", codes.T, scales, "e2m1", total)
-        else:
-            if x.dtype != tl.bfloat16:
-                x = x.to(tl.float32).to(tl.bfloat16)
-            if QUANTIZE:
-                x_codes, x_scales = tl_quantize(x, FP4_CONVERSION)
-                total = tl_multiply(x_codes, x_scales, codes, scales, total, SCALED_MATRIX)
-            else:
-                total = _tl_multiply_bf16(x, codes, scales, total, SCALED_MATRIX)
+        if bias_ptr is not None:
+            bias_ptr += group.to(tl.int64) * N
+
+    # Past an edge, the last row is used again and the results are dropped.
+    x_rows, start = tl.minimum(rows, end - 1), part * (TRIPS * BLOCK_K)
+    if LOOK_UP:
+        tile = x_ptr, x_rows, codes_ptr, scales_ptr, tile_n * BLOCK_N
+        total = tl_sum_by_lookup(tile, start, N, K, BLOCK_N, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE)
+    else:
+        w_rows = (tl.minimum(columns, N - 1) if N % BLOCK_N else columns)[:, None]
+        total = _tl_sum(
+            (x_ptr, x_rows, codes_ptr, scales_ptr, w_rows), x_scale_ptr, start,
+            K, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE, QUANTIZE, FP4_CONVERSION, SCALED_MATRIX,
+        )  # fmt: skip
     if bias_ptr is not None:
-        has_bias = (columns < N) & (group < GROUPS)
-        total += tl.load(bias_ptr + group.to(tl.int64) * N + columns, has_bias, other=0).to(
-            tl.float32
-        )
-    inside = (rows < end) & (columns < N)
-    tl.store(out_ptr + (rows * N + columns), total.to(out_ptr.dtype.element_ty), inside)
+        total += tl.load(bias_ptr + columns, (part == 0) & (columns < N), other=0).to(tl.float32)
+    _tl_store(out_ptr, total, rows, end, columns, N)

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from mxfp4_mm import MXFP4Weight
-from mxfp4_mm.backends.triton.config import FusedConfig
+from mxfp4_mm.backends.triton import family
+from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
 from mxfp4_mm.backends.triton.family import TRITON
 from mxfp4_mm.backends.triton.inspection import compile_for
 from mxfp4_mm.layouts import shuffled_scale_shape
@@ -20,6 +21,7 @@ from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
 from mxfp4_mm.target import MI355X, Target, target_of
+from tests.helpers import GFX950
 from tests.test_linear import assert_close, exact_grouped_linear
 from tests.test_linear import case as linear_case
 
@@ -45,9 +47,19 @@ CASES = [
     ("gfx942", "asm", RAGGED, None),
     ("gfx942", "default", Shape(300, 1008, 256), None),
 ]
-# M, N, K, the dtype and the ends of a stack: one for each of `linear`'s tiles.
+# One for each tile that large problems get.
+LARGE = [(128, 2112, 7168), (32, 28672, 4096), (256, 2880, 2880), (512, 2880, 2880)]
+LARGE += [(1024, 2880, 2880), (128, 8192, 28672), (4096, 8192, 8192)]
+OPTIONS_OF_LARGE = {
+    f"as {Shape(*each)}": default_fused_config(Shape(*each), GFX950) for each in LARGE
+}
+CASES += [
+    pytest.param(("gfx950", "fused", Shape(131, 176, 1856), option), marks=pytest.mark.slow)
+    for option in OPTIONS_OF_LARGE
+]
+# M, N, K, the dtype and the ends of a stack. The first is long enough for a split.
 LINEARS = [
-    (5, 77, 352, torch.float16, None),
+    (5, 77, 2080, torch.float16, None),
     (70, 40, 96, torch.bfloat16, [30, 10, 61]),
     (70, 130, 288, torch.bfloat16, None),
 ]
@@ -70,23 +82,36 @@ EMULATED = {
     "gfx950 fused 256x3072x1536": "0e680faeced74968",
     "gfx950 fused 19x176x1856": "17cc2bef3da12081",
     "gfx950 fused 19x176x1856 loop": "d663817d2c0ff16b",
-    "gfx950 fused 19x176x1856 fold": "f9a3cbff75a43657",
+    "gfx950 fused 19x176x1856 fold": "d305fbccc9eb5282",
     "gfx950 fused 19x176x1856 once": "d2bf412e6d2d466e",
     "gfx950 asm 19x176x1856": "d2bf412e6d2d466e",
-    "gfx950 default 300x1008x256": "e8f33a2fae029256",
+    "gfx950 default 300x1008x256": "3e2885c6439981c2",
     "gfx950 launch for aiter": "6816627c110bc1e9",
     "gfx950 example": "43daad477dd358f6",
-    "gfx950 linear bf16": "8abf6688e7b67d71",
-    "gfx950 linear fp8": "21ec99c5d20ffb1b",
-    "gfx950 linear mxfp4": "386733e4ecea6a41",
+    "gfx950 linear bf16": "f6cdf307bc7551e2",
+    "gfx950 linear fp8": "ed3fc83dff223203",
+    "gfx950 linear mxfp4": "691336223da28f56",
+    "gfx950 fused 131x176x1856 as 128x2112x7168": "93ce1b00bbf88230",
+    "gfx950 fused 131x176x1856 as 32x28672x4096": "40c17f2d2472c583",
+    "gfx950 fused 131x176x1856 as 256x2880x2880": "875d2443e9a39a0f",
+    "gfx950 fused 131x176x1856 as 512x2880x2880": "c056f3e0d31e6afe",
+    "gfx950 fused 131x176x1856 as 1024x2880x2880": "8ba35cbb9040dcba",
+    "gfx950 fused 131x176x1856 as 128x8192x28672": "985502aee475e268",
+    "gfx950 fused 131x176x1856 as 4096x8192x8192": "dc2a6bf59408eba2",
+    "gfx950 tiles bf16": "a1ca7d2386103bc8",
+    "gfx950 tiles fp8": "1fa3c51ab1e639f7",
+    "gfx950 tiles mxfp4": "d60f1e29f0529bf4",
     "gfx950 experts": "8f52e57d75bbc899",
-    "gfx942 linear bf16": "ced06d61c506fa7e",
-    "gfx942 linear fp8": "00f416a9cec7643a",
-    "gfx942 linear mxfp4": "cb409d1d5c0516d3",
-    "gfx942 fused 16x2112x7168": "1f8ec587db0b8030",
-    "gfx942 fused 19x176x1856": "275a0069a68ce6f6",
-    "gfx942 asm 19x176x1856": "766c5b3a14624838",
-    "gfx942 default 300x1008x256": "6f0ff7beb8def12b",
+    "gfx942 linear bf16": "80bfd2547be5f50a",
+    "gfx942 linear fp8": "b50e98b63bd7f4e8",
+    "gfx942 linear mxfp4": "19b208d0af3cac1d",
+    "gfx942 tiles bf16": "37846835236acfff",
+    "gfx942 tiles fp8": "4e2dee7e5cef7312",
+    "gfx942 tiles mxfp4": "89f0320312e9b077",
+    "gfx942 fused 16x2112x7168": "24cd33d395909855",
+    "gfx942 fused 19x176x1856": "c5187c3bdbecf467",
+    "gfx942 asm 19x176x1856": "711dbe47d767084d",
+    "gfx942 default 300x1008x256": "76ef5b0a01f87d84",
     "gfx950 expand": "66f4367158c902e1",
     "gfx942 expand": "f96e1d09ce5b906d",
 }
@@ -98,7 +123,8 @@ def name_of(case):
 
 def plan_of(target, strategy, shape, option):
     key = TuningKey(target.arch, target.compute_units, "triton", shape)
-    settings = Settings(backend="triton", tuned={key: OPTIONS[option]} if option else {})
+    tuned = {key: (OPTIONS | OPTIONS_OF_LARGE)[option]} if option else {}
+    settings = Settings(backend="triton", tuned=tuned)
     return plan_strategy(strategy, Problem(shape, target, settings))
 
 
@@ -189,6 +215,22 @@ def test_the_code_of_linear_is_what_was_emulated(arch, activations):
     used = [name for name in INSTRUCTIONS[activations] if name in repr(launches)]
     assert used == (INSTRUCTIONS[activations] if arch == "gfx950" else [])
     assert_emulated(f"{arch} linear {activations}", digest_of(launches))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", INSTRUCTIONS)
+@pytest.mark.parametrize(("arch", "units"), [("gfx950", 256), ("gfx942", 304)])
+def test_the_default_tiles_of_linear_are_what_was_emulated(arch, units, activations):
+    from tests.backends.triton import test_linear as tiles
+
+    def launch_each():
+        target = Target(torch.device("meta"), "", arch, units)
+        for problem in tiles.default_tiles(target, activations):
+            config, _, m, n, k, ends = tiles.small_case(problem)
+            small = tiles.layer(target, activations, m, n, k, len(ends or []))
+            config.bind(small)(*family.meta_operands(small))
+
+    assert_emulated(f"{arch} tiles {activations}", digest_of_launches(arch, launch_each))
 
 
 @pytest.mark.slow

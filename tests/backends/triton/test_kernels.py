@@ -89,6 +89,7 @@ def repair_interpreter():
     fmul, dot = InterpreterBuilder.create_fmul, InterpreterBuilder.create_dot
     InterpreterBuilder.create_fmul = create_fmul
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+    InterpreterBuilder.create_fp_ext = lambda self, x, dtype: self.cast_impl(widen(x), dtype)
     InterpreterBuilder.create_fp_trunc = lambda self, x, dtype: (
         narrow(x) if dtype.scalar == tl.bfloat16 else self.cast_impl(x, dtype)
     )

@@ -1,0 +1,116 @@
+"""What the default configurations cost on models' layers, for GPUs that need not be present."""
+
+import math
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from mxfp4_mm.backends.triton.config import linear_k_schedule
+from mxfp4_mm.backends.triton.family import TRITON
+from mxfp4_mm.backends.triton.inspection import inspect_problem, summarize
+from mxfp4_mm.problem import Problem, Settings
+from mxfp4_mm.shapes import MAX_ELEMENTS, Shape
+from mxfp4_mm.target import MI355X, Target
+from tests.backends.triton.test_linear import LAYERS, default_tiles, layer
+from tests.test_linear import MODES
+
+MI300X = Target(torch.device("meta"), "", "gfx942", 304)
+PEAK_MHZ = {"gfx950": 2400, "gfx942": 2100}
+
+
+def task(*shape):
+    return Problem(Shape(*shape), MI355X, Settings())
+
+
+def name_of(value):
+    return f"{value.target.arch} {value.label}" if isinstance(value, Problem) else None
+
+
+def issue_floor(inspection):
+    """Microseconds in which the busiest SIMD issues the vector instructions of the loop over K."""
+    (m, n, k), target, _ = inspection.problem
+    launch = next(each for each in inspection.launches if "v_mfma" in each.compiled.asm["amdgcn"])
+    code = launch.compiled.asm["amdgcn"].partition(".Lfunc_end0")[0]
+    loops = re.findall(r"(?=^(\.LBB\w+):(.*)s_c?branch\w* \1$)", code, re.MULTILINE | re.DOTALL)
+    loop = next((body for _, body in loops if "v_mfma" in body), code)  # a short one is unrolled
+    sizes = re.findall(r"v_mfma\w+?(\d+)x(\d+)x(\d+)", loop)
+    vector = len(re.findall(r"^\s+v_", loop, re.MULTILINE)) - len(sizes)
+    waves = launch.programs * inspection.config.num_warps
+    trips = max(m, 16) * n * k / sum(math.prod(map(int, size)) for size in sizes) / waves
+    rounds = math.ceil(waves / (4 * target.compute_units))
+    return trips * rounds * vector * 4 / PEAK_MHZ[target.arch]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "most_us", "most_reads"),
+    [
+        (layer(MI355X, "mxfp4", 4096, 8192, 8192), 30, 16),
+        (layer(MI355X, "mxfp4", 1, 4096, 14336), 5, 1),
+        (layer(MI355X, "bf16", 1, 4096, 14336), 5, 1),
+        (layer(MI300X, "bf16", 1, 4096, 14336), 11, 1),
+        (task(4096, 8192, 8192), 30, 32),
+        (task(128, 8192, 28672), 12, 1),
+        (task(256, 4096, 14336), 6, 2),
+    ],
+    ids=name_of,
+)
+def test_the_issue_floor_is_not_bought_with_traffic_or_idle_units(problem, most_us, most_reads):
+    config = TRITON.default(problem)
+    report = summarize(inspection := inspect_problem(problem, config))
+    assert 0 < issue_floor(inspection) <= most_us and report["spills"] == 0
+    assert math.ceil(problem.shape.m / config.block_m) <= most_reads
+    assert report["workgroups"] * config.num_warps >= 4 * problem.target.compute_units
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("target", [MI355X, MI300X], ids=lambda target: target.arch)
+def test_no_default_tile_of_linear_spills(target, activations):
+    for problem in default_tiles(target, activations):
+        report = summarize(inspect_problem(problem, TRITON.default(problem)))
+        assert report["spills"] == 0, problem.label
+        assert report["lds_bytes"] <= target.capabilities.shared_bytes, problem.label
+
+
+@pytest.mark.slow
+def test_no_large_tile_of_the_tasks_call_spills():
+    problems = [task(2**power, n, k) for n, k, _ in LAYERS for power in range(5, 14)]
+    for config, problem in {TRITON.default(each): each for each in problems}.items():
+        report = summarize(inspect_problem(problem, config))
+        assert report["spills"] == 0 and report["lds_bytes"] <= 160 << 10, problem.label
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_linear_fits_the_smallest_shared_memory_of_nvidia(arch, activations):
+    for problem in default_tiles(Target(torch.device("meta"), "", arch, 84), activations):
+        for kernel, _, _ in inspect_problem(problem, TRITON.default(problem)).launches:
+            assert kernel.metadata.shared <= 99 << 10, problem.label
+
+
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942", "sm_80"])
+def test_few_configurations_serve_every_m_and_no_part_of_k_is_empty(arch, activations):
+    target = Target(torch.device("meta"), "", arch, 256)
+    for n, k, experts in (*LAYERS, (1, 32, 0), (64, 65536, 2)):
+        sizes = [*range(1, 40), *range(40, 5000, 97), MAX_ELEMENTS // max(n, k)]
+        problems = [layer(target, activations, m, n, k, experts) for m in sizes]
+        assert len({TRITON.default(problem) for problem in problems}) <= 10
+        for problem in (problems[0], problems[50], problems[-1]):
+            candidates = TRITON.candidates(problem)
+            assert candidates[0] == TRITON.default(problem) and len(candidates) <= 50
+            for config in candidates:
+                split, trips = linear_k_schedule(k, config)
+                assert (split - 1) * trips * config.block_k < k <= split * trips * config.block_k
+                assert split * problem.shape.m * n <= MAX_ELEMENTS
+
+
+def test_large_layers_quantize_x_once_and_keep_tiles_on_a_chiplet():
+    for problem in (layer(MI355X, "mxfp4", 512, 4096, 4096), task(512, 4096, 4096)):
+        config = TRITON.default(problem)
+        assert config.quantize_once and config.chiplet_order
