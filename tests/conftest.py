@@ -1,5 +1,7 @@
 import functools
+import importlib
 import os
+import sys
 import textwrap
 from pathlib import Path
 
@@ -90,6 +92,8 @@ def cli(monkeypatch, capfd):
 def in_process(monkeypatch):
     """Run the workers' jobs here, where they see this test's patches and start at once."""
     monkeypatch.setattr(Worker, "run", lambda self, *job: Runner().run(*job))
+    for name in ("submission", "task", "reference", "utils"):  # which a file's job replaces
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
 
 
 @pytest.fixture

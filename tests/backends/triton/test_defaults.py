@@ -1,8 +1,5 @@
 """What the default configurations cost on models' layers, for GPUs that need not be present."""
 
-import math
-import re
-
 import pytest
 import torch
 
@@ -18,7 +15,6 @@ from tests.backends.triton.test_linear import LAYERS, default_tiles, layer
 from tests.test_linear import MODES
 
 MI300X = Target(torch.device("meta"), "", "gfx942", 304)
-PEAK_MHZ = {"gfx950": 2400, "gfx942": 2100}
 
 
 def task(*shape):
@@ -27,21 +23,6 @@ def task(*shape):
 
 def name_of(value):
     return f"{value.target.arch} {value.label}" if isinstance(value, Problem) else None
-
-
-def issue_floor(inspection):
-    """Microseconds in which the busiest SIMD issues the vector instructions of the loop over K."""
-    (m, n, k), target, _ = inspection.problem
-    launch = next(each for each in inspection.launches if "v_mfma" in each.compiled.asm["amdgcn"])
-    code = launch.compiled.asm["amdgcn"].partition(".Lfunc_end0")[0]
-    loops = re.findall(r"(?=^(\.LBB\w+):(.*)s_c?branch\w* \1$)", code, re.MULTILINE | re.DOTALL)
-    loop = next((body for _, body in loops if "v_mfma" in body), code)  # a short one is unrolled
-    sizes = re.findall(r"v_mfma\w+?(\d+)x(\d+)x(\d+)", loop)
-    vector = len(re.findall(r"^\s+v_", loop, re.MULTILINE)) - len(sizes)
-    waves = launch.programs * inspection.config.num_warps
-    trips = max(m, 16) * n * k / sum(math.prod(map(int, size)) for size in sizes) / waves
-    rounds = math.ceil(waves / (4 * target.compute_units))
-    return trips * rounds * vector * 4 / PEAK_MHZ[target.arch]
 
 
 @pytest.mark.slow
@@ -59,11 +40,10 @@ def issue_floor(inspection):
     ids=name_of,
 )
 def test_the_issue_floor_is_not_bought_with_traffic_or_idle_units(problem, most_us, most_reads):
-    config = TRITON.default(problem)
-    report = summarize(inspection := inspect_problem(problem, config))
-    assert 0 < issue_floor(inspection) <= most_us and report["spills"] == 0
-    assert math.ceil(problem.shape.m / config.block_m) <= most_reads
-    assert report["workgroups"] * config.num_warps >= 4 * problem.target.compute_units
+    report = summarize(inspect_problem(problem, TRITON.default(problem)))
+    assert 0 < report["issue_floor_us"] <= most_us and report["spills"] == 0
+    assert report["weight_reads"] <= most_reads
+    assert report["waves"] >= 4 * problem.target.compute_units
 
 
 @pytest.mark.slow
