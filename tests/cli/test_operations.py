@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mxfp4_mm import MXFP4Weight, plan
+from mxfp4_mm.backends.triton.config import LinearConfig, default_linear_config
 from mxfp4_mm.runtime.variables import forget_settings
 from tests.harness.pretend import pretend_times
 
@@ -107,6 +108,10 @@ def test_a_report_tunes_a_models_layers_and_the_model_takes_the_winners(
 @pytest.mark.parametrize("backend", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)])
 def test_a_layer_runs_the_kernel_that_was_tuned_for_it(report, monkeypatch, backend):
     monkeypatch.setenv("MXFP4_BACKEND", backend)
+    monkeypatch.setattr(  # since its own neighbours may have the same tile, and so the same name
+        "mxfp4_mm.backends.triton.family.linear_candidates",
+        lambda it: [default_linear_config(it), *(LinearConfig(32, n, 128, 4, 2) for n in (32, 64))],
+    )
     weight = MXFP4Weight.from_float(torch.ones(200, 512)).to("cuda")
     x = torch.ones(16, 512, dtype=torch.bfloat16, device="cuda")
     untuned, times = plan(x, weight).kernel, {}
