@@ -76,6 +76,7 @@ class Settings:
     tuned: Mapping[TuningKey, Any] = field(default_factory=dict)  # a kernel's configuration
     winners: Mapping[TuningKey, str] = field(default_factory=dict)  # a strategy's name, for auto
     cache_dir: str | None = None  # for compiled kernels; None is the user's cache folder
+    arch: str | None = None  # of an older NVIDIA GPU, whose kernels a newer one is to run
 
 
 @dataclass(frozen=True)

@@ -22,16 +22,18 @@ class Capabilities:
     fp8_conversion: bool = False  # rounds to e4m3 in one instruction of CUDA's
 
 
+_FROM_SM_90 = {"dependent_launch": True, "clusters": True, "fp8_conversion": True}
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
     "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True),
     "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
-    "sm_90": Capabilities(
-        "hopper", "nvidia", 32, 227 << 10,
-        warpgroup_matrix=True, dependent_launch=True, clusters=True, fp8_conversion=True,
-    ),
-    "sm_80": Capabilities("nvidia", "nvidia", 32, 99 << 10),  # and every later one not listed
-}  # fmt: skip
+    "sm_80": Capabilities("nvidia", "nvidia", 32, 163 << 10),
+    "sm_86": Capabilities("nvidia", "nvidia", 32, 99 << 10),
+    "sm_89": Capabilities("nvidia", "nvidia", 32, 99 << 10, fp8_conversion=True),
+    "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True, **_FROM_SM_90),
+    "sm_100": Capabilities("nvidia", "nvidia", 32, 227 << 10, **_FROM_SM_90),
+    "sm_120": Capabilities("nvidia", "nvidia", 32, 99 << 10, **_FROM_SM_90),
+}
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,17 @@ class Target:
     name: str
     arch: str  # "cpu", "gfx950", "sm_90", ...
     compute_units: int
+    is_stand_in: bool = False  # the device is newer than `arch`, and runs only what that has
 
     @property
     def capabilities(self) -> Capabilities:
         if listed := ARCHITECTURES.get(self.arch):
             return listed
-        is_recent_nvidia = self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
-        return ARCHITECTURES["sm_80"] if is_recent_nvidia else Capabilities("unsupported")
+        if not self.arch.startswith("sm_") or int(self.arch[3:]) < 80:
+            return Capabilities("unsupported")
+        # sm_103 is like sm_100. Any other gets what all of NVIDIA's have.
+        major = self.arch[:-1] + "0"
+        return ARCHITECTURES[major if major in ("sm_100", "sm_120") else "sm_86"]
 
     @property
     def kind(self) -> str:

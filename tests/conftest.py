@@ -32,6 +32,8 @@ def pytest_runtest_setup(item):
         has_gpu and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
     ):
         pytest.skip("needs an H100 or H200")
+    if item.get_closest_marker("hopper") and USERS_VARIABLES.get("MXFP4_ARCH"):
+        pytest.skip("MXFP4_ARCH hides Hopper's instructions")
 
 
 @functools.cache
@@ -59,7 +61,7 @@ def golden():
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
     """No test sees the user's variables or tuning table unless it asks for them."""
-    for name in set(VARIABLES) - {"MXFP4_CACHE_DIR"}:
+    for name in set(VARIABLES) - {"MXFP4_CACHE_DIR", "MXFP4_ARCH"}:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     forget_settings()

@@ -7,8 +7,7 @@ from mxfp4_mm.harness.oracle import exact_gemm
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.target import ARCHITECTURES
 
-GPUS = [gpu for gpu in ARCHITECTURES.values() if gpu.vendor and gpu.kind != "hopper"]
-GFX950, NVIDIA = ARCHITECTURES["gfx950"], ARCHITECTURES["sm_80"]
+GPUS = GFX950, _, NVIDIA = [ARCHITECTURES[arch] for arch in ("gfx950", "gfx942", "sm_86")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CPU_STRATEGIES = ["default", "asm", "csv", "auto"]
 GPU_STRATEGIES = ["default", "asm", "csv", "graph", "fused", "auto"]

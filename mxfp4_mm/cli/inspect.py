@@ -34,6 +34,8 @@ _GPUS = {
     "sm_86": ("NVIDIA A10", 72),
     "sm_89": ("NVIDIA L40S", 142),
     "sm_90": ("NVIDIA H100", 132),
+    "sm_100": ("NVIDIA B200", 148),
+    "sm_120": ("NVIDIA RTX 5090", 170),
 }
 _COUNTS = {
     "launches": "launches",

@@ -15,10 +15,10 @@ from mxfp4_mm.format import BLOCK
 from mxfp4_mm.layouts import round_up
 from mxfp4_mm.models.layers import model_problems
 from mxfp4_mm.problem import TASK_OPERATION, Operation, Problem, require_activations
-from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.machine import default_device, target_under
 from mxfp4_mm.runtime.variables import settings_without_files
 from mxfp4_mm.shapes import MAX_GROUPS, Shape, require_shape
-from mxfp4_mm.target import Target, target_of
+from mxfp4_mm.target import Target
 
 _DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp16": "float16"}
 # The batches of a model's layers. A tuned choice also serves those in between.
@@ -49,7 +49,8 @@ class Selection:
 
     def problems(self, default: Iterable[Shape], target: Target | None = None) -> list[Problem]:
         """They are for this machine unless `target` is given. Their settings hold no tables."""
-        target, settings = target or target_of(default_device()), settings_without_files()
+        settings = settings_without_files()
+        target = target or target_under(settings, default_device())
         activations = self.activations and require_activations(self.activations.strip().lower())
         dtype = self.dtype and _DTYPES.get(self.dtype.strip().lower().removeprefix("torch."))
         if self.dtype and not dtype:

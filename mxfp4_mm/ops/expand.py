@@ -6,26 +6,26 @@ import shutil
 import torch
 
 from mxfp4_mm.format import EXPANSIONS, expand_blocks
-from mxfp4_mm.ops.moe import uses_triton
+from mxfp4_mm.ops.moe import triton_target
 from mxfp4_mm.ops.transforms import is_observed
 from mxfp4_mm.runtime.operands import kernel_ready
 from mxfp4_mm.runtime.variables import current_settings
-from mxfp4_mm.target import target_of
 
 
 @functools.cache
-def _has_kernel(device: torch.device, backend: str | None) -> bool:
-    """Triton needs a C compiler, which a machine that runs only the CUDA kernels may lack."""
-    return uses_triton(device, backend) and any(map(shutil.which, ("gcc", "clang")))
+def _has_c_compiler() -> bool:
+    """Triton needs one, which a machine that runs only the CUDA kernels may lack."""
+    return any(map(shutil.which, ("gcc", "clang")))
 
 
 def _expand_on_gpu(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_plain = is_observed(codes, scales) or dtype is torch.float64 or not len(codes)
-    if is_plain or not _has_kernel(codes.device, current_settings().backend):
+    target = None if is_plain else triton_target(codes.device, current_settings())
+    if not (target and _has_c_compiler()):
         return expand_blocks(codes, scales, dtype)
     from mxfp4_mm.backends.triton.expand import checked_expand
 
-    run = checked_expand(target_of(codes.device), dtype)
+    run = checked_expand(target, dtype)
     with torch.cuda.device(codes.device):
         return run(kernel_ready(codes), kernel_ready(scales), dtype)
 

@@ -16,27 +16,33 @@ from mxfp4_mm.backends.triton.family import triton_serves
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import require_tensor
 from mxfp4_mm.ops.transforms import is_observed, is_transformed
+from mxfp4_mm.problem import Settings
+from mxfp4_mm.runtime.machine import target_under
 from mxfp4_mm.runtime.operands import kernel_ready
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.support.internals import current_gpu
-from mxfp4_mm.target import target_of
+from mxfp4_mm.target import Target
 from mxfp4_mm.weight import FLOAT_DTYPES
 
 Tensor = torch.Tensor
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
-def uses_triton(device: torch.device, backend: str | None) -> bool:
-    return backend != "torch" and triton_serves(target_of(device)) and is_installed("triton")
+@functools.lru_cache(maxsize=64)
+def triton_target(device: torch.device, settings: Settings) -> Target | None:
+    """What the small Triton kernels are compiled for, or None if plain torch takes their place."""
+    target = target_under(settings, device)
+    uses_triton = settings.backend != "torch" and triton_serves(target) and is_installed("triton")
+    return target if uses_triton else None
 
 
-@functools.cache
-def _steps_for(device: torch.device, backend: str | None) -> Any:
-    if not uses_triton(device, backend):
+@functools.lru_cache(maxsize=64)
+def _steps_for(device: torch.device, settings: Settings) -> Any:
+    if not (target := triton_target(device, settings)):
         return None
     from mxfp4_mm.backends.triton.experts import TritonSteps
 
-    return TritonSteps(target_of(device))
+    return TritonSteps(target)
 
 
 def _require_shapes(*operands: tuple[str, Tensor, tuple[torch.dtype, ...], str]) -> None:
@@ -55,7 +61,7 @@ def _require_shapes(*operands: tuple[str, Tensor, tuple[torch.dtype, ...], str])
 
 def _run(step: str, tensors: tuple[Tensor, ...], *values: Any) -> Any:
     first = tensors[0]
-    steps = _steps_for(first.device, current_settings().backend)
+    steps = _steps_for(first.device, current_settings())
     if steps is None or first.dtype is torch.float64 or not all(t.numel() for t in tensors):
         return getattr(torch_experts, step)(*tensors, *values)
     if first.device.index != current_gpu():
@@ -156,7 +162,7 @@ def precompile_routing(
     device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], gate: Sequence[Any]
 ) -> None:
     """Compile for any number of tokens. `sizes` are the experts, and the two widths of a row."""
-    steps = _steps_for(device, current_settings().backend)
+    steps = _steps_for(device, current_settings())
     if steps is not None and dtype is not torch.float64:
         with torch.cuda.device(device):
             steps.precompile(dtype, *sizes, gate)

@@ -1,14 +1,16 @@
-"""The device that the commands and the task's entry points run on."""
+"""The device that the commands run on, and what a device's kernels are built for."""
 
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from mxfp4_mm.errors import UnsupportedError
+from mxfp4_mm.problem import Settings
 from mxfp4_mm.runtime.variables import cpu_is_deliberate
-from mxfp4_mm.target import ARCHITECTURES
+from mxfp4_mm.target import ARCHITECTURES, Target, target_of
 
 _AMD_DRIVER = Path("/dev/kfd")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -50,3 +52,16 @@ def default_device() -> torch.device:
     if _AMD_DRIVER.exists() and not cpu_is_deliberate():
         _report_unused_amd_gpu()
     return torch.device("cpu")
+
+
+def target_under(settings: Settings, device: torch.device) -> Target:
+    """The device's own target, or that of the older GPU which MXFP4_ARCH names."""
+    own, arch = target_of(device), settings.arch
+    if arch in (None, own.arch) or own.device.type != "cuda":
+        return own
+    older = replace(own, name=f"{own.name} as {arch}", arch=arch, is_stand_in=True)
+    if own.capabilities.vendor != "nvidia" or int(own.arch[3:]) < int(older.arch[3:]):
+        raise UnsupportedError(f"MXFP4_ARCH={arch}: expected a newer NVIDIA GPU, got {own.arch}")
+    if own.capabilities.shared_bytes < older.capabilities.shared_bytes:
+        raise UnsupportedError(f"MXFP4_ARCH={arch}: {own.arch} has less shared memory than that")
+    return older

@@ -29,6 +29,7 @@ VARIABLES = (
     "MXFP4_CONFIG_CSV",
     "MXFP4_TUNING_TABLE",
     "MXFP4_CACHE_DIR",
+    "MXFP4_ARCH",
 )
 _read_variables = variables_reader(VARIABLES)
 
@@ -97,6 +98,7 @@ def settings_without_files() -> Settings:
         asm_max_m=int(max_m or Settings.asm_max_m),
         asm_tile=tiles[tile] if tile else Settings.asm_tile,
         cache_dir=str(_path(cache)) if cache else None,
+        arch=_choice("MXFP4_ARCH", ["sm_80", "sm_86", "sm_89"]),
     )
 
 

@@ -35,7 +35,7 @@ def launches(monkeypatch):
         return launch
 
     target = replace(H100, device=torch.device("cpu"))
-    monkeypatch.setattr("mxfp4_mm.runtime.operands.target_of", lambda device: target)
+    monkeypatch.setattr("mxfp4_mm.runtime.machine.target_of", lambda device: target)
     monkeypatch.setattr(family, "launcher", launcher)
     monkeypatch.setattr(
         family, "allocate_on_gpu", lambda size, _, dtype: torch.empty(size, dtype=dtype)

@@ -15,7 +15,7 @@ from mxfp4_mm import InputError, MXFP4Weight, grouped_linear, linear, plan
 from mxfp4_mm.backends.triton.config import LinearConfig, default_linear_config
 from mxfp4_mm.backends.triton.gemm import tl_own_tile
 from mxfp4_mm.problem import Operation, Problem, Settings
-from mxfp4_mm.runtime import operands
+from mxfp4_mm.runtime import machine
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import MI355X, Target, target_of
 from tests.backends.triton.test_kernels import interpreter, run  # noqa: F401
@@ -95,7 +95,7 @@ def small_case(problem):
 
 
 def on_an_a100(x, w, bias, ends, activations):
-    operands.target_of = lambda device: Target(device, "", "sm_80", 108)  # in this process alone
+    machine.target_of = lambda device: Target(device, "", "sm_80", 108)  # in this process alone
     weight, options = MXFP4Weight.from_float(w), {"activations": activations}
     assert plan(x, weight, bias, ends=ends, **options).backend == "triton"
     if ends is None:
