@@ -52,7 +52,7 @@ class MXFP4Experts(nn.Module):
             up: `[E, 2 I, H]` with the gate's rows in it, or `[E, I, H]` if there is no gate.
             down: `[E, H, I]`.
             act_fn: from the first product to `[M, I]`. A `Swiglu` is one kernel on a GPU.
-            activations: what each product's input is rounded to: "bf16", "fp8" or "mxfp4".
+            activations: what each product's input is rounded to: "bf16", "fp16", "fp8" or "mxfp4".
         """
         super().__init__()
         for name, weight in (("up", up), ("down", down)):

@@ -17,7 +17,7 @@ Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 # The same for any operation: (x [M, K], codes, scales, bias, out, ends), of which the last three
 # may be None. It may write the result into `out` and return that.
 Run = Callable[..., torch.Tensor]
-ACTIVATIONS = ("bf16", "fp8", "mxfp4")
+ACTIVATIONS = ("bf16", "fp8", "mxfp4", "fp16")
 
 
 class Operation(NamedTuple):
@@ -34,6 +34,11 @@ class Operation(NamedTuple):
     def stacked(self) -> int:
         """The weights in a stack, or 0 for a matrix."""
         return self.groups * self.grouped
+
+    def rounding_to(self, activations: object) -> "Operation":
+        """ "fp16" differs from "bf16" only for an fp16 x, so no kernel sees it with another."""
+        is_plain = activations == "fp16" and self.dtype != "float16"
+        return self._replace(activations="bf16" if is_plain else require_activations(activations))
 
 
 TASK_OPERATION = Operation()

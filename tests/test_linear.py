@@ -22,7 +22,7 @@ from mxfp4_mm import (
 from mxfp4_mm.harness.oracle import exact_activations
 from tests.helpers import DEVICES
 
-MODES = ["bf16", "fp8", "mxfp4"]
+MODES = ["bf16", "fp8", "mxfp4", "fp16"]
 E4M3 = torch.tensor(
     [m * 2.0 ** max(e - 10, -9) for e in range(1, 16) for m in range(8 * (e > 1), 16)]
 )[:-1]
@@ -63,8 +63,10 @@ def exact_rounding(x, activations):
     x = x.cpu()
     if activations == "fp8":
         return exact_fp8(x if x.itemsize == 2 else x.bfloat16())
-    k, x = x.shape[-1], x.bfloat16()
-    return x.double() if activations == "bf16" else exact_activations(pad(x, (0, -k % 32)))[..., :k]
+    k, x = x.shape[-1], x if (activations, x.dtype) == ("fp16", torch.float16) else x.bfloat16()
+    return (
+        exact_activations(pad(x, (0, -k % 32)))[..., :k] if activations == "mxfp4" else x.double()
+    )
 
 
 def exact_linear(x, w, bias, activations):
@@ -158,12 +160,24 @@ def test_rounding_extremes_and_nan(device, activations):
     x, _, _ = case(40, 1, 64)
     x *= 2.0 ** torch.linspace(-100, 100, 40).round()[:, None]
     x[3, 5], x[4] = math.nan, 0
-    x[5, 0] = math.inf if activations != "bf16" else 1
+    x[5, 0] = math.inf if activations in ("fp8", "mxfp4") else 1
     weight = MXFP4Weight.from_float(torch.eye(64, device=device))
     expected = exact_rounding(x, activations)
     expected[expected.isnan().any(dim=1)] = math.nan
     result = linear(x.to(device), weight, activations=activations).cpu().double()
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("m", [3, 256])
+def test_fp16_activations_keep_every_bit_of_x(device, m):
+    """Each fp16 value meets an identity that is scaled as far as the result's range allows."""
+    values = torch.arange(2**16).short().view(torch.float16)
+    x = values[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))].view(256, 256)[:m]
+    x = x.nan_to_num(0, 0, 0)
+    for power in (0, -9, 9, -30, 30):
+        weight = MXFP4Weight.from_float(torch.eye(256, device=device) * 2.0**power)
+        result = linear(x.to(device), weight, activations="fp16")
+        assert torch.equal(result.cpu(), (x.double() * 2.0**power).half())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -56,7 +56,7 @@ def convert(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to save it in.")
     ],
     activations: Annotated[
-        str, typer.Option(metavar="bf16|fp8|mxfp4", help="What the layers round their inputs to.")
+        str, typer.Option(metavar="bf16|fp16|fp8|mxfp4", help="What the layers round x to.")
     ] = "bf16",
     skip: Annotated[
         list[str] | None,

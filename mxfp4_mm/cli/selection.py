@@ -24,7 +24,7 @@ _DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp
 # The batches of a model's layers. A tuned choice also serves those in between.
 _TOKENS, _TOKENS_ON_A_CPU = [1 << power for power in range(13)], [1, 16, 128]
 _SHAPE = Option("--shape", metavar="MxNxK", help="One to use instead of the task's. Repeatable.")
-_ACTIVATIONS = Option(metavar="bf16|fp8|mxfp4", help="Take `linear` instead of the task's call.")
+_ACTIVATIONS = Option(metavar="bf16|fp16|fp8|mxfp4", help="Take `linear`, not the task's call.")
 _DTYPE = Option(metavar="bfloat16|float16", help="The type of x in `linear`.")
 _EXPERTS = Option(min=1, max=MAX_GROUPS, help="Take `grouped_linear`, with M rows among so many.")
 _MODEL = Option(metavar="NAME", help="Take the layers of a transformers model, from its config.")
@@ -55,6 +55,7 @@ class Selection:
         dtype = self.dtype and _DTYPES.get(self.dtype.strip().lower().removeprefix("torch."))
         if self.dtype and not dtype:
             raise InputError(f"--dtype: expected bfloat16 or float16, got {self.dtype!r}")
+        dtype = dtype or ("float16" if activations == "fp16" else None)
         if self.model and (self.shapes or self.experts):
             raise InputError("--model: it gives the shapes, so leave out --shape and --experts")
         if self.model:
@@ -66,8 +67,9 @@ class Selection:
             ]
         operation = TASK_OPERATION
         if activations or dtype or self.experts:
-            operation = Operation(activations or "bf16", False, self.experts or 1, "standard")
-            operation = operation._replace(dtype=dtype or "bfloat16", grouped=bool(self.experts))
+            stack: Any = {"groups": self.experts, "grouped": True} if self.experts else {}
+            operation = Operation(layout="standard", dtype=dtype or "bfloat16", **stack)
+            operation = operation.rounding_to(activations or "bf16")
         shapes = [_parse_shape(text, operation.layout) for text in self.shapes or ()] or default
         return [Problem(shape, target, settings, operation) for shape in dict.fromkeys(shapes)]
 

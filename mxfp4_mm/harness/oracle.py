@@ -82,7 +82,8 @@ def exact_linear(activations: str, x: torch.Tensor, *operands: Any) -> torch.Ten
                 own = codes[e], scales[e], None if bias is None else bias[e], None, None
                 out[start:end], start = exact_linear(activations, x[start:end], *own), end
         return out
-    values = exact_fp8(x) if activations == "fp8" else x.bfloat16().double()
+    values = x.bfloat16() if activations in ("bf16", "mxfp4") else x
+    values = exact_fp8(values) if activations == "fp8" else values.double()
     values = exact_activations(values) if activations == "mxfp4" else values
     step, columns = max(1, _VALUES_PER_CHUNK // x.shape[1]), []
     for pairs, powers in zip(codes.split(step), scales.split(step), strict=True):

@@ -244,7 +244,7 @@ def convert(
     It leaves the output layer, tied weights, and every layer that it cannot convert safely.
 
     Args:
-        activations: what the new layers round their inputs to: "bf16", "fp8" or "mxfp4".
+        activations: what the new layers round their inputs to: "bf16", "fp16", "fp8" or "mxfp4".
         skip: more layers to leave. Each is a part of a name, such as "down_proj", "layers.0" or
             "*_attn". It may also be a function of a layer's name and the layer.
         format: what `save_pretrained` then writes: "quark" or "compressed-tensors". None keeps

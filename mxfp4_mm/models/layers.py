@@ -40,7 +40,7 @@ def model_problems(name: str, activations: str | None, dtype: Any) -> list[Probl
     choices = getattr(config.get_text_config(), "num_experts_per_tok", None) or 1
     problems = [
         problem.at(choices if problem.operation.grouped else 1)._replace(
-            operation=problem.operation._replace(activations=mode)
+            operation=problem.operation.rounding_to(mode)
         )
         for mode in modes
         for layer in model.modules()

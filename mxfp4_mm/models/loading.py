@@ -110,7 +110,7 @@ def load_pretrained(
     """Load a checkpoint that has MXFP4 weights, without ever holding those as floats.
 
     Args:
-        activations: "bf16", "fp8" or "mxfp4". None takes the checkpoint's own format.
+        activations: "bf16", "fp16", "fp8" or "mxfp4". None takes the checkpoint's own format.
         format: what `save_pretrained` then writes, as for `convert`.
         kwargs: for transformers' `from_pretrained`, such as `device_map` and `dtype`.
     """

@@ -192,7 +192,7 @@ def linear(
         x: `[..., K]` of any float type, with any strides. The result has its dtype.
         weight: `[N, K]`.
         bias: `[N]`, or None.
-        activations: what x is rounded to first: "bf16", "fp8" or "mxfp4".
+        activations: what x is rounded to first: "bf16", "fp16", "fp8" or "mxfp4".
         out: `[..., N]` of x's dtype, to write the result into.
     """
     _require_types(weight, bias, activations)
@@ -230,7 +230,7 @@ def grouped_linear(
         ends: int32 `[E]` on x's device, where each expert's rows end. An end counts as no less
             than those before it and no more than M. Rows past the last end give zeros.
         bias: `[E, N]`, or None.
-        activations: what x is rounded to first: "bf16", "fp8" or "mxfp4".
+        activations: what x is rounded to first: "bf16", "fp16", "fp8" or "mxfp4".
     """
     _require_types(weight, bias, activations)
     require_tensor("ends", ends, (torch.int32,))

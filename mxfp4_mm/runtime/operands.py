@@ -8,7 +8,7 @@ import torch
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import FP4_DTYPES, SCALE_DTYPES, byte_view, require_tensor
 from mxfp4_mm.layouts import require_weight_shape, shuffled_scale_shape
-from mxfp4_mm.problem import Operation, Problem, require_activations
+from mxfp4_mm.problem import Operation, Problem
 from mxfp4_mm.runtime.machine import target_under
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.shapes import MAX_ELEMENTS, MAX_GROUPS, Shape
@@ -88,7 +88,9 @@ def problem_of(codes: Tensor, layout: str, activations: str, dtype: Any, bias: b
         raise InputError(f"weight: expected at most {MAX_GROUPS:,} experts, got {stack[0]:,}")
     bias = bias and dtype.itemsize == 2  # a wide one is added after, in its own precision
     name, groups = "float16" if dtype is torch.float16 else "bfloat16", max([1, *stack])
-    operation = Operation(require_activations(activations), bias, groups, layout, name, bool(stack))
+    operation = Operation(activations, bias, groups, layout, name, bool(stack)).rounding_to(
+        activations
+    )
     settings = current_settings()
     return Problem(Shape(1, n, 2 * half), target_under(settings, codes.device), settings, operation)
 

@@ -34,6 +34,8 @@ def _has_bindings(settings: Settings) -> bool:
 def _refusal(problem: Problem) -> str | None:
     if not _serves(problem.target):
         return f"the hopper backend needs an sm_90 GPU, got {problem.target.arch}"
+    if problem.operation.activations == "fp16":
+        return "the hopper backend has no kernel for fp16 activations"
     if not _has_bindings(problem.settings):
         # torch brings it from 2.10 on. It must match torch's CUDA, whose NVRTC it then uses.
         major = (torch.version.cuda or "13").split(".")[0]

@@ -26,6 +26,8 @@ def multiply_in_chunks(
 
 
 def _rounded(x: Tensor, activations: str) -> Tensor:
+    if activations == "fp16":
+        return x.float()
     if activations == "fp8":
         values, scales = quantize_fp8(x)
         largest = torch.finfo(torch.bfloat16).max  # for a value that rounds up to 2^128

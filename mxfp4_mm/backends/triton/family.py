@@ -32,6 +32,8 @@ def triton_refusal(problem: Problem) -> str | None:
             "the triton backend needs a gfx950, a gfx942 or an NVIDIA GPU from sm_80 on, "
             f"got {problem.target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
         )
+    if problem.operation.activations == "fp16":
+        return "the triton backend has no kernel for fp16 activations"
     if not is_installed("triton"):
         return "Triton is not installed; GPU builds of torch for Linux include it"
     return None
