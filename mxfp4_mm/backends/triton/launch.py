@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +27,8 @@ class Launch(NamedTuple):
 
 
 _RECORDED: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+# The older NVIDIA GPU whose code the launches run, if there is one: 80 for sm_80.
+_OLDER_ARCH: ContextVar[int | None] = ContextVar("older_arch", default=None)
 
 
 def require_recent_triton() -> None:
@@ -35,11 +39,23 @@ def require_recent_triton() -> None:
         )
 
 
+@cache
+def _ptx_file(kernel: Any, arch: int, options: tuple[tuple[str, Any], ...]) -> str:
+    """Triton's `arch` option alone still lets LLVM choose among the real GPU's instructions."""
+    older = triton.compile(kernel.src, replace(kernel.metadata.target, arch=arch), dict(options))
+    return older.metadata_group[f"{older.name}.ptx"]
+
+
 def launch(kernel: Any, programs: int, *arguments: Any, **named: Any) -> None:
     """`named` has further arguments, and options for the compiler."""
     recorded = _RECORDED.get()
     # Fusion changes no result unless a kernel says so, but Triton 3.9 warns unless it is told.
     named.setdefault("enable_fp_fusion", True)
+    if arch := _OLDER_ARCH.get():
+        named["arch"] = f"sm{arch}"
+        own = kernel.run(*arguments, grid=(programs,), warmup=True, **named)
+        options = tuple(each for each in named.items() if each[0] not in kernel.arg_names)
+        named["ir_override"] = _ptx_file(own, arch, options)
     try:
         compiled = kernel.run(*arguments, grid=(programs,), warmup=recorded is not None, **named)
     except triton.OutOfResources as error:
@@ -69,12 +85,34 @@ def compile_all(compile_one: Callable[..., object], jobs: Iterable[Sequence[Any]
             done.result()
 
 
+def _as_on(target: Target, run: Callable[..., Any], *operands: Any) -> Any:
+    """`run`, with the PTX that `target` would get, assembled for the real GPU."""
+    token = _OLDER_ARCH.set(int(target.arch.removeprefix("sm_")))
+    try:
+        return run(*operands)
+    finally:
+        _OLDER_ARCH.reset(token)
+
+
+def _require_room(kernel: Any, target: Target) -> None:
+    """Triton knows only the shared memory of the real GPU."""
+    needed, most = kernel.metadata.shared, target.capabilities.shared_bytes
+    if target.is_stand_in and needed > most:
+        raise UnsupportedError(
+            f"these tiles are too large for {target.arch}: {kernel.name} needs {needed} bytes of "
+            f"shared memory, and it has {most}"
+        )
+
+
 def checked(run: Callable[..., Any], target: Target, trial: Callable[..., bool]) -> Any:
     """`run`, whose first call asks `trial(run)` whether its kernels are right, if they are new.
 
-    Given meta tensors, it does only that.
+    Given meta tensors, it does only that. Where the GPU stands in for an older one, this also holds
+    the kernels to that one's PTX and shared memory.
     """
     has_passed = False
+    if target.is_stand_in:
+        run = partial(_as_on, target, run)
 
     def checked_run(*operands: Any) -> Any:
         nonlocal has_passed
@@ -87,11 +125,10 @@ def checked(run: Callable[..., Any], target: Target, trial: Callable[..., bool])
                         other.ptr_range = own.untyped_storage().nbytes
                 return run(*others)
 
-            compiler = f"Triton {triton.__version__}"
-            binaries = [
-                Binary(each.name, compiler, Path(min(each.metadata_group.values())))
-                for each, _, _ in launches_of(run, *operands)
-            ]
+            compiler, binaries = f"Triton {triton.__version__}", []
+            for each, _, _ in launches_of(run, *operands):
+                _require_room(each, target)
+                binaries += [Binary(each.name, compiler, Path(min(each.metadata_group.values())))]
             require_right(binaries, target, lambda: trial(run_alike))
             if operands[0].is_meta:
                 return None
