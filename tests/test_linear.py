@@ -64,9 +64,9 @@ def exact_rounding(x, activations):
     if activations == "fp8":
         return exact_fp8(x if x.itemsize == 2 else x.bfloat16())
     k, x = x.shape[-1], x if (activations, x.dtype) == ("fp16", torch.float16) else x.bfloat16()
-    return (
-        exact_activations(pad(x, (0, -k % 32)))[..., :k] if activations == "mxfp4" else x.double()
-    )
+    if activations == "mxfp4":
+        return exact_activations(pad(x, (0, -k % 32)))[..., :k]
+    return x.double()
 
 
 def exact_linear(x, w, bias, activations):

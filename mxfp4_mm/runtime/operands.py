@@ -88,10 +88,8 @@ def problem_of(codes: Tensor, layout: str, activations: str, dtype: Any, bias: b
         raise InputError(f"weight: expected at most {MAX_GROUPS:,} experts, got {stack[0]:,}")
     bias = bias and dtype.itemsize == 2  # a wide one is added after, in its own precision
     name, groups = "float16" if dtype is torch.float16 else "bfloat16", max([1, *stack])
-    operation = Operation(activations, bias, groups, layout, name, bool(stack)).rounding_to(
-        activations
-    )
-    settings = current_settings()
+    operation = Operation(activations, bias, groups, layout, name, bool(stack))
+    operation, settings = operation.rounding_to(activations), current_settings()
     return Problem(Shape(1, n, 2 * half), target_under(settings, codes.device), settings, operation)
 
 
