@@ -20,19 +20,28 @@ class Capabilities:
     dependent_launch: bool = False  # a kernel can start while the one before it ends
     clusters: bool = False  # blocks can reach each other's shared memory
     fp8_conversion: bool = False  # rounds to e4m3 in one instruction of CUDA's
+    scaled_rows: int = 0  # the fewest in a left operand that Triton gives to `scaled_matrix`
+    mixed_matrix: bool = False  # Triton also gives it FP8 by FP4
 
 
 _FROM_SM_90 = {"dependent_launch": True, "clusters": True, "fp8_conversion": True}
+_FROM_SM_100 = _FROM_SM_90 | {"scaled_matrix": True}
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
-    "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True),
+    "gfx950": Capabilities(
+        "gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True, mixed_matrix=True
+    ),
     "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
     "sm_80": Capabilities("nvidia", "nvidia", 32, 163 << 10),
     "sm_86": Capabilities("nvidia", "nvidia", 32, 99 << 10),
     "sm_89": Capabilities("nvidia", "nvidia", 32, 99 << 10, fp8_conversion=True),
     "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True, **_FROM_SM_90),
-    "sm_100": Capabilities("nvidia", "nvidia", 32, 227 << 10, **_FROM_SM_90),
-    "sm_120": Capabilities("nvidia", "nvidia", 32, 99 << 10, **_FROM_SM_90),
+    "sm_100": Capabilities(
+        "nvidia", "nvidia", 32, 227 << 10, scaled_rows=128, mixed_matrix=True, **_FROM_SM_100
+    ),
+    "sm_120": Capabilities("nvidia", "nvidia", 32, 99 << 10, scaled_rows=16, **_FROM_SM_100),
+    # It has sm_120's scaled instruction, which Triton 3.6 does not emit for it.
+    "sm_121": Capabilities("nvidia", "nvidia", 32, 99 << 10, **_FROM_SM_90),
 }
 
 
@@ -51,8 +60,7 @@ class Target:
         if not self.arch.startswith("sm_") or int(self.arch[3:]) < 80:
             return Capabilities("unsupported")
         # sm_103 is like sm_100. Any other gets what all of NVIDIA's have.
-        major = self.arch[:-1] + "0"
-        return ARCHITECTURES[major if major in ("sm_100", "sm_120") else "sm_86"]
+        return ARCHITECTURES["sm_100" if self.arch[:-1] == "sm_10" else "sm_86"]
 
     @property
     def kind(self) -> str:

@@ -18,7 +18,7 @@ def untuned_choice(problem: Problem) -> Strategy:
         return FUSED  # the two-stage strategies would shuffle the weight on every call
     if target.capabilities.vendor is None:
         return DEFAULT
-    two_stage_first = target.capabilities.scaled_matrix and shape.m > LARGEST_FUSED_M
+    two_stage_first = target.kind == "gfx950" and shape.m > LARGEST_FUSED_M
     if not two_stage_first and settings.backend is None:
         return FUSED  # if it lacks a library, say so rather than run something slower
     # The second is for what the first does not take: a named backend, or a shape that aiter fails.

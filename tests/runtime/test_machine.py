@@ -78,7 +78,7 @@ def test_a_gpu_that_cannot_stand_in_is_refused(monkeypatch, own, named, error, c
 
 @pytest.mark.parametrize(
     ("arch", "row"),
-    [("sm_87", "sm_86"), ("sm_103", "sm_100"), ("sm_121", "sm_120"), ("sm_130", "sm_86")],
+    [("sm_87", "sm_86"), ("sm_103", "sm_100"), ("sm_130", "sm_86")],
 )
 def test_an_unlisted_gpu_gets_a_row_that_it_can_run(arch, row):
     assert Target(torch.device("cuda"), "", arch, 1).capabilities == ARCHITECTURES[row]

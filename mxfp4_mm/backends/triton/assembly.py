@@ -81,12 +81,13 @@ def _nvidia_facts(kernel: Any) -> dict[str, Any]:
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(?!NOP)([A-Z][\w.]*)", text)
     registers = number_after("REG:", text)
+    products = [name for name in code if "MMA" in name.split(".")[0]]
     return {
         "vgprs": registers,
         "spills": number_after("STACK:", text) // 4,
         "instructions": len(code),
-        "matrix_instructions": sum("MMA" in name.split(".")[0] for name in code),
-        "scaled_mfma": 0,
+        "matrix_instructions": len(products),
+        "scaled_mfma": len(products) * ("block_scale" in kernel.asm["ptx"]),
         "fp4_converts": 0,
         "barriers": _count(code, "BAR"),
         "occupancy": min(64 // math.ceil(registers / 8), 16),  # of 512 registers a lane, in eights

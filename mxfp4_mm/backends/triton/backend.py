@@ -20,7 +20,7 @@ def tiled_config(tile: Tile, gpu: Capabilities) -> FusedConfig:
     if min(tile) < 32:
         raise InputError(f"tile: expected at least 32x32, got {tile[0]}x{tile[1]}")
     m, n = (min(1 << side.bit_length() - 1, 128) for side in tile)
-    return FusedConfig(m, n, num_warps=4 if gpu.scaled_matrix else 8, quantize_once=True)
+    return FusedConfig(m, n, num_warps=4 if gpu.fp4_conversion else 8, quantize_once=True)
 
 
 class TritonBackend(Backend):

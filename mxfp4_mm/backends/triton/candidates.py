@@ -49,7 +49,7 @@ def _fused_variations(
     shape: Shape, base: FusedConfig, gpu: Capabilities
 ) -> Iterator[dict[str, Any]]:
     """Changes to `base`: first small ones, then other ways to cut the work."""
-    (m, _, k), native = shape, gpu.scaled_matrix
+    (m, _, k), native = shape, gpu.fp4_conversion
     hint = {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
     yield from ({}, {"store_cache_hint": ".wt"}, hint, {"chiplet_order": True})
     yield {"store_cache_hint": ".wt", "weight_cache_hint": ".cg", "chiplet_order": True}
@@ -98,7 +98,7 @@ def fused_candidates(shape: Shape, gpu: Capabilities) -> list[FusedConfig]:
     base = default_fused_config(shape, gpu)
     distinct: dict[object, FusedConfig] = {}
     variations = (replace(base, **changes) for changes in _fused_variations(shape, base, gpu))
-    for config in (*(measured_gfx950_configs(shape) if gpu.scaled_matrix else ()), *variations):
+    for config in (*(measured_gfx950_configs(shape) if gpu.kind == "gfx950" else ()), *variations):
         split, trips, unroll = fused_k_schedule(shape.k, config)
         stages = config.num_stages if trips > 1 else 1
         # Configurations that differ only in what the shape makes no use of give the same launches.

@@ -109,17 +109,26 @@ def cheapest_cut(
     return min([(*tile, 1) for tile in tiles] + splits, key=work)
 
 
+def takes_scaled(gpu: Capabilities, rows: int, warps: int) -> bool:
+    """Elsewhere Triton has a software product of its own, which is wrong at extreme scales."""
+    return gpu.scaled_matrix and rows >= gpu.scaled_rows and (warps >= 4 or gpu.scaled_rows < 64)
+
+
 def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
     """The configuration for an untuned shape."""
-    if gpu.scaled_matrix and shape in _GFX950_TABLE:
+    if gpu.kind == "gfx950" and shape in _GFX950_TABLE:
         return _GFX950_TABLE[shape]
     # Only the power of two above M counts, so that a new M seldom needs a new kernel.
     shape = shape._replace(m=1 << (shape.m - 1).bit_length())
     m, n, k = shape
-    if not gpu.scaled_matrix:
-        block_m = min(max(m, 16), 64)
-        split = min(256 // fused_workgroups(shape, block_m, 64), k // 512, 16) if k >= 2048 else 1
-        return FusedConfig(block_m, 64, split_k=max(split, 1), quantize_once=m > 64)
+    if not gpu.fp4_conversion:
+        # On gfx942, large tiles halve the decoding, so it takes them once they fill the GPU.
+        is_large = gpu.vendor == "amd" and fused_workgroups(shape, 128, 128) >= 256
+        rows = max(min(m, 128 if gpu.scaled_matrix or is_large else 64), 16, gpu.scaled_rows)
+        columns, warps = (128, 8) if min(m, rows) == 128 else (64, 4)
+        split = min(256 // fused_workgroups(shape, rows, columns), k // 512, 16) if k >= 2048 else 1
+        once = m > 64 or rows > 64
+        return FusedConfig(rows, columns, 256, warps, split_k=max(split, 1), quantize_once=once)
     # Each column of tiles quantizes all of A, which rules out tall tiles. Large problems need them.
     if m > 256 or (m > 16 and m * n * k > 1.5e9):
         rows, columns, split = cheapest_cut(shape, _TILES[:-1], 0.5, MI355X.compute_units)
@@ -217,9 +226,14 @@ def default_linear_config(problem: Problem) -> LinearConfig:
 
     is_fp4 = operation.activations == "mxfp4"
     if gpu.vendor != "amd":
-        rows = min(max(shape.m, 16), 64)
-        warps, split = 2 if rows == 16 else 4, filling_split(rows, 2 * rows) if m <= 256 else 1
-        return LinearConfig(rows, 2 * rows, 128, warps, 3, split_k=split, quantize_once=is_fp4)
+        if gpu.scaled_matrix and operation.activations in ("mxfp4", "fp8"):
+            rows, depth = min(max(shape.m, 16), 128), 256 if is_fp4 else 128
+            columns, warps = max(128 if rows > 32 else 64, gpu.scaled_rows), 8 if rows > 64 else 4
+        else:
+            rows, depth = min(max(shape.m, 16), 64), 128
+            columns, warps = 2 * rows, 2 if rows == 16 else 4
+        split = filling_split(rows, columns) if m <= 256 else 1
+        return LinearConfig(rows, columns, depth, warps, 3, split_k=split, quantize_once=is_fp4)
 
     # A few rows are quantized in the loop, if there is an instruction for it, to save a launch.
     once = is_fp4 and (shape.m > 16 or not gpu.fp4_conversion)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends.triton.config import FusedConfig, fused_k_schedule
+from mxfp4_mm.backends.triton.config import FusedConfig, fused_k_schedule, takes_scaled
 from mxfp4_mm.backends.triton.gemm import mxfp4_gemm_kernel, mxfp4_reduce_kernel
 from mxfp4_mm.backends.triton.launch import launch, require_recent_triton
 from mxfp4_mm.backends.triton.quantize import quantize_shuffled
@@ -41,7 +41,7 @@ def bind_fused(problem: Problem, config: FusedConfig) -> Run:
         "CHIPLETS": 8 if config.chiplet_order else 1,
         "LOAD_CACHE": config.weight_cache_hint,
         "FP4_CONVERSION": gpu.fp4_conversion,
-        "SCALED_MATRIX": gpu.scaled_matrix,
+        "SCALED_MATRIX": takes_scaled(gpu, config.block_m, config.num_warps),
         "IN_FLOAT32": gpu.vendor == "amd",
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,

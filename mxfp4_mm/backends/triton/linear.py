@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends.triton.config import LinearConfig, linear_k_schedule
+from mxfp4_mm.backends.triton.config import LinearConfig, linear_k_schedule, takes_scaled
 from mxfp4_mm.backends.triton.gemm import mxfp4_reduce_kernel
 from mxfp4_mm.backends.triton.launch import launch, require_recent_triton
 from mxfp4_mm.backends.triton.linear_kernels import (
@@ -30,10 +30,10 @@ def _quantize_fp8(x: Tensor, is_scaled: bool) -> tuple[Tensor, Tensor | None]:
     return values, scales
 
 
-def _quantize_fp4(x: Tensor, gpu: Capabilities) -> tuple[Tensor, Tensor | None]:
+def _quantize_fp4(x: Tensor, is_scaled: bool, gpu: Capabilities) -> tuple[Tensor, Tensor | None]:
     """Likewise, so that x is not decoded again for each column of tiles."""
     (m, k), blocks = x.shape, x.numel() // 32
-    if gpu.scaled_matrix:
+    if is_scaled:
         values, scales = (x.new_empty((m, k // per), dtype=torch.uint8) for per in (2, 32))
     else:
         values, scales = torch.empty_like(x, dtype=torch.bfloat16), None
@@ -49,6 +49,9 @@ def bind_linear(problem: Problem, config: LinearConfig) -> Run:
     if split * m * n > MAX_ELEMENTS:
         raise InputError(f"{problem.shape}: expected a smaller split_k: {config}")
     quantizes = operation.activations == "mxfp4" and not config.quantize_once
+    # Where x has too few rows for the scaled instruction, the weight is its left operand.
+    is_scaled = takes_scaled(gpu, max(config.block_m, config.block_n), config.num_warps)
+    is_quantized = operation.activations in ("mxfp4", "fp8")
     looks_up = gpu.vendor == "amd" and not gpu.scaled_matrix and not quantizes
     named: dict[str, Any] = {
         "N": n,
@@ -64,7 +67,9 @@ def bind_linear(problem: Problem, config: LinearConfig) -> Run:
         "QUANTIZE": quantizes,
         "LOOK_UP": looks_up,
         "FP4_CONVERSION": gpu.fp4_conversion,
-        "SCALED_MATRIX": gpu.scaled_matrix,
+        "SCALED_MATRIX": is_scaled,
+        "MIXED_MATRIX": gpu.mixed_matrix,
+        "WEIGHT_FIRST": is_scaled and is_quantized and config.block_m < gpu.scaled_rows,
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,
     }
@@ -86,9 +91,9 @@ def bind_linear(problem: Problem, config: LinearConfig) -> Run:
         out = x.new_empty((m, n)) if out is None else out
         parts = x.new_empty((split, m, n), dtype=torch.float32) if split > 1 else out
         if operation.activations == "fp8":
-            x, x_scales = _quantize_fp8(x, gpu.scaled_matrix)
+            x, x_scales = _quantize_fp8(x, is_scaled)
         elif operation.activations == "mxfp4" and config.quantize_once:
-            x, x_scales = _quantize_fp4(x, gpu)
+            x, x_scales = _quantize_fp4(x, is_scaled, gpu)
         # Each weight of a stack may end in a tile that is partly empty.
         tiles_m = ceil_div(m, config.block_m) + min(operation.stacked, m)
         launch(

@@ -120,6 +120,35 @@ def _tl_load_step(
 
 
 @triton.jit
+def _tl_as_fp8(codes: tl.tensor) -> tl.tensor:
+    """E2M1 bits at the bottom of e4m3's exponent are the value times 2^-6."""
+    values = tl.join(codes << 2 & 0x1C | codes << 4 & 0x80, codes >> 2 & 0x1C | codes & 0x80)
+    return values.reshape(codes.shape[0], 2 * codes.shape[1]).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def _tl_multiply_fp8(
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    total: tl.tensor,
+    MIXED_MATRIX: tl.constexpr,
+    WEIGHT_FIRST: tl.constexpr,
+) -> tl.tensor:
+    if not MIXED_MATRIX:  # the scale of a finite row is 247 at most
+        row_scales = tl.minimum(row_scales.to(tl.int32) + 6, 255).to(tl.uint8)
+    x_scales = row_scales.broadcast_to(x.shape[0], scales.shape[1])
+    if not MIXED_MATRIX:
+        total = tl.dot_scaled(x, x_scales, "e4m3", _tl_as_fp8(codes).T, scales, "e4m3", total)
+    elif WEIGHT_FIRST:
+        total = tl.dot_scaled(codes, scales, "e2m1", x.T, x_scales, "e4m3", total)
+    else:
+        total = tl.dot_scaled(x, x_scales, "e4m3", codes.T, scales, "e2m1", total)
+    return total
+
+
+@triton.jit
 def _tl_sum(
     tile: tl.tuple,
     x_scale_ptr: tl.tensor,
@@ -132,11 +161,15 @@ def _tl_sum(
     QUANTIZE: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
+    MIXED_MATRIX: tl.constexpr,
+    WEIGHT_FIRST: tl.constexpr,
 ) -> tl.tensor:
     """`TRIPS` steps from `start`. `tile` is x, its rows, the codes, the scales and their rows."""
     x_ptr, x_rows, codes_ptr, scales_ptr, w_rows = tile
     IS_PACKED: tl.constexpr = x_ptr.dtype.element_ty == tl.uint8
     total = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
+    if WEIGHT_FIRST:
+        total = total.T
     largest = tl.zeros((w_rows.shape[0], BLOCK_K // 32), tl.uint8)
     for trip in range(TRIPS):
         k = start + trip * BLOCK_K
@@ -144,16 +177,19 @@ def _tl_sum(
         codes = _tl_load_step(codes_ptr, w_rows, k, K, BLOCK_K, 2, RAGGED, CACHE)
         # Several steps share a cache line of scales, so these take no hint.
         scales = _tl_load_step(scales_ptr, w_rows, k, K, BLOCK_K, 32, RAGGED, "")
-        if IS_PACKED:
-            x_scales = _tl_load_step(x_scale_ptr, x_rows, k, K, BLOCK_K, 32, RAGGED, "")
-            total = tl_multiply(x, x_scales, codes, scales, total, SCALED_MATRIX)
+        if IS_PACKED or QUANTIZE:
+            if QUANTIZE:
+                x, x_scales = tl_quantize(tl_as_bf16(x), FP4_CONVERSION)
+            else:
+                x_scales = _tl_load_step(x_scale_ptr, x_rows, k, K, BLOCK_K, 32, RAGGED, "")
+            if WEIGHT_FIRST:
+                total = tl_multiply(codes, scales, x, x_scales, total, SCALED_MATRIX)
+            else:
+                total = tl_multiply(x, x_scales, codes, scales, total, SCALED_MATRIX)
         elif x_scale_ptr is not None:
-            x_scales = tl.load(x_scale_ptr + x_rows).broadcast_to(x.shape[0], BLOCK_K // 32)
-            total = tl.dot_scaled(x, x_scales, "e4m3", codes.T, scales, "e2m1", total)
-        elif QUANTIZE:
-            x_codes, x_scales = tl_quantize(tl_as_bf16(x), FP4_CONVERSION)
-            total = tl_multiply(x_codes, x_scales, codes, scales, total, SCALED_MATRIX)
-        elif SCALED_MATRIX:
+            x_scales = tl.load(x_scale_ptr + x_rows)
+            total = _tl_multiply_fp8(x, x_scales, codes, scales, total, MIXED_MATRIX, WEIGHT_FIRST)
+        elif FP4_CONVERSION:
             # Triton expands the weights with the GPU's conversion from FP4. Without `fast_math`
             # it tests each of them for the NaN scale, where one test of each scale will do.
             x, largest = tl_as_bf16(x), tl.maximum(largest, scales).to(tl.uint8)
@@ -162,9 +198,9 @@ def _tl_sum(
             even, odd = tl_as_bf16(x).reshape(x.shape[0], BLOCK_K // 2, 2).split()
             part = tl.dot(even, tl_decode_quarter(codes, scales, 0).T)
             total += tl.dot(odd, tl_decode_quarter(codes, scales, 4).T, part) * 4.0
-    if SCALED_MATRIX and x_scale_ptr is None and not QUANTIZE:
+    if FP4_CONVERSION and x_scale_ptr is None and not QUANTIZE:
         total += tl.where(tl.max(largest, 1) == 255, float("nan"), 0.0)
-    return total
+    return total.T if WEIGHT_FIRST else total
 
 
 @triton.jit
@@ -204,6 +240,8 @@ def mxfp4_linear_kernel(
     LOOK_UP: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
+    MIXED_MATRIX: tl.constexpr,
+    WEIGHT_FIRST: tl.constexpr,
 ) -> None:
     """One tile of `out [SPLIT, m, N]`, whose first part gets the bias.
 
@@ -243,8 +281,8 @@ def mxfp4_linear_kernel(
     else:
         w_rows = (tl.minimum(columns, N - 1) if N % BLOCK_N else columns)[:, None]
         total = _tl_sum(
-            (x_ptr, x_rows, codes_ptr, scales_ptr, w_rows), x_scale_ptr, start,
-            K, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE, QUANTIZE, FP4_CONVERSION, SCALED_MATRIX,
+            (x_ptr, x_rows, codes_ptr, scales_ptr, w_rows), x_scale_ptr, start, K, BLOCK_K, TRIPS,
+            RAGGED, LOAD_CACHE, QUANTIZE, FP4_CONVERSION, SCALED_MATRIX, MIXED_MATRIX, WEIGHT_FIRST,
         )  # fmt: skip
     if bias_ptr is not None:
         total += tl.load(bias_ptr + columns, (part == 0) & (columns < N), other=0).to(tl.float32)

@@ -17,8 +17,8 @@ from tests.test_linear import MODES
 MI300X = Target(torch.device("meta"), "", "gfx942", 304)
 
 
-def task(*shape):
-    return Problem(Shape(*shape), MI355X, Settings())
+def task(*shape, target=MI355X):
+    return Problem(Shape(*shape), target, Settings())
 
 
 def name_of(value):
@@ -36,6 +36,7 @@ def name_of(value):
         (task(4096, 8192, 8192), 30, 32),
         (task(128, 8192, 28672), 12, 1),
         (task(256, 4096, 14336), 6, 2),
+        (task(4096, 8192, 8192, target=MI300X), 1000, 32),
     ],
     ids=name_of,
 )
