@@ -9,6 +9,7 @@ from mxfp4_mm.strategies.default import DEFAULT
 from mxfp4_mm.strategies.fused import FUSED, fused_accepts
 
 # Public MI355X results favour fusing at the task's sizes. Above them, aiter has large tiles.
+# A shuffled weight makes `linear` the task's call, so this is its bound too.
 LARGEST_FUSED_M = 256
 
 

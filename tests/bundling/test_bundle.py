@@ -191,7 +191,7 @@ def bundle_source(strategy, **settings):
             "auto",
             None,
             "FUSED DEFAULT",
-            "ASM CSV GRAPHS CONFIGS LinearConfig require_right Binding",
+            "ASM CSV GRAPHS CONFIGS mxfp4_linear_kernel require_right Binding",
         ),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mxfp4_mm import MXFP4Weight, plan
-from mxfp4_mm.backends.triton.config import LinearConfig, default_linear_config
+from mxfp4_mm.backends.triton.config import FusedConfig, default_linear_config
 from mxfp4_mm.runtime.variables import forget_settings
 from tests.harness.pretend import pretend_times
 
@@ -110,7 +110,7 @@ def test_a_layer_runs_the_kernel_that_was_tuned_for_it(report, monkeypatch, back
     monkeypatch.setenv("MXFP4_BACKEND", backend)
     monkeypatch.setattr(  # since its own neighbours may have the same tile, and so the same name
         "mxfp4_mm.backends.triton.family.linear_candidates",
-        lambda it: [default_linear_config(it), *(LinearConfig(32, n, 128, 4, 2) for n in (32, 64))],
+        lambda it: [default_linear_config(it), *(FusedConfig(32, n, 128, 4, 2) for n in (32, 64))],
     )
     weight = MXFP4Weight.from_float(torch.ones(200, 512)).to("cuda")
     x = torch.ones(16, 512, dtype=torch.bfloat16, device="cuda")

@@ -24,7 +24,7 @@ from mxfp4_mm import (
     register_strategy,
 )
 from mxfp4_mm.backends.torch.family import torch_linear
-from mxfp4_mm.backends.triton.config import LinearConfig
+from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.problem import Operation, Problem, Shape, TuningKey
 from mxfp4_mm.runtime import adapters
 from mxfp4_mm.runtime.dispatch import plan_for
@@ -125,7 +125,7 @@ def test_tuned_choices_serve_the_values_of_m_between_them_with_or_without_a_bias
     for m, width in ((4, 64), (20, 128), (22, 32), (128, 256)):
         key = TuningKey("gfx950", 256, "triton", Shape(m, 100, 96), BF16)
         TuningTable(tuning_table_path()).save_config(
-            key, Tuned(LinearConfig(16, width, 512, 4, 2), 1)
+            key, Tuned(FusedConfig(16, width, 512, 4, 2), 1)
         )
     forget_settings()
 

@@ -43,6 +43,16 @@ def test_version_1_opens_and_survives_an_update(tmp_path):
     assert TuningTable(path).configs == before | {key: tuned}
 
 
+def test_an_entry_for_the_kernel_triton_linear_is_used(tmp_path):
+    config = {"block_m": 256, "block_n": 64, "block_k": 128, "num_warps": 8, "num_stages": 3}
+    entry = json.loads(VERSION_1)["entries"][0] | {"kernel": "triton-linear"}
+    entry |= {"config": config | {"split_k": 2}, "operation": {"layout": "standard"}}
+    table = json.loads(VERSION_1) | {"entries": [], "extras": {"operations": [entry]}}
+    (path := tmp_path / "tuning.json").write_text(json.dumps(table))
+    (tuned,) = TuningTable(path).configs.values()
+    assert tuned.config == FusedConfig(256, 64, 128, 8, 3, split_k=2)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

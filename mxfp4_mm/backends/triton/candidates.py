@@ -1,19 +1,17 @@
 """The configurations of the Triton kernels that the tuner tries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import log2
 from typing import Any
 
 from mxfp4_mm.backends.triton.config import (
     FusedConfig,
-    LinearConfig,
     default_fused_config,
     default_linear_config,
-    fused_k_schedule,
     fused_thread_bytes,
     fused_workgroups,
-    linear_k_schedule,
+    k_schedule,
 )
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
@@ -93,27 +91,32 @@ def _fused_variations(
         yield from ({"waves_per_eu": waves} for waves in (0, 1, 2))
 
 
-def fused_candidates(shape: Shape, gpu: Capabilities) -> list[FusedConfig]:
-    """For the tuner: those measured on hardware, the default, then the rest."""
-    base = default_fused_config(shape, gpu)
+def _distinct(shape: Shape, configs: Iterable[FusedConfig]) -> list[FusedConfig]:
+    """Configurations that differ only in what the shape makes no use of give the same launches."""
     distinct: dict[object, FusedConfig] = {}
-    variations = (replace(base, **changes) for changes in _fused_variations(shape, base, gpu))
-    for config in (*(measured_gfx950_configs(shape) if gpu.kind == "gfx950" else ()), *variations):
-        split, trips, unroll = fused_k_schedule(shape.k, config)
+    for config in configs:
+        split, trips, unroll = k_schedule(shape.k, config)
         stages = config.num_stages if trips > 1 else 1
-        # Configurations that differ only in what the shape makes no use of give the same launches.
         effective = vars(config) | {"split_k": split, "unroll_k": unroll, "num_stages": stages}
         if split * shape.m * shape.n <= MAX_ELEMENTS:
             distinct.setdefault(tuple(effective.values()), config)
     return list(distinct.values())
 
 
-def _linear_variations(problem: Problem, base: LinearConfig) -> Iterator[dict[str, Any]]:
+def fused_candidates(shape: Shape, gpu: Capabilities) -> list[FusedConfig]:
+    """For the tuner: those measured on hardware, the default, then the rest."""
+    base = default_fused_config(shape, gpu)
+    measured = measured_gfx950_configs(shape) if gpu.kind == "gfx950" else []
+    variations = [replace(base, **changes) for changes in _fused_variations(shape, base, gpu)]
+    return _distinct(shape, measured + variations)
+
+
+def _linear_variations(problem: Problem, base: FusedConfig) -> Iterator[dict[str, Any]]:
     """Changes to `base`: first to one setting, then other tiles, from the nearest on."""
     yield from ({}, {"split_k": min(2 * base.split_k, 32)}, {"split_k": max(base.split_k // 2, 1)})
     yield from ({"split_k": 1}, {"num_stages": 5 - base.num_stages})
     yield {"weight_cache_hint": "" if base.weight_cache_hint else ".cg"}
-    yield {"chiplet_order": not base.chiplet_order}
+    yield from ({"chiplet_order": not base.chiplet_order}, {"store_cache_hint": ".wt"})
     if problem.operation.activations == "mxfp4" and base.block_m <= 32:
         yield {"quantize_once": not base.quantize_once}
     if problem.target.capabilities.vendor == "amd":
@@ -133,12 +136,8 @@ def _linear_variations(problem: Problem, base: LinearConfig) -> Iterator[dict[st
     yield from sorted(tiles, key=distance)[:40]
 
 
-def linear_candidates(problem: Problem) -> list[LinearConfig]:
+def linear_candidates(problem: Problem) -> list[FusedConfig]:
     """For the tuner: the default, then the rest."""
-    (m, n, k), base = problem.shape, default_linear_config(problem)
-    distinct: dict[LinearConfig, LinearConfig] = {}
-    for config in (replace(base, **changes) for changes in _linear_variations(problem, base)):
-        split, _ = linear_k_schedule(k, config)
-        if split * m * n <= MAX_ELEMENTS:
-            distinct.setdefault(replace(config, split_k=split), config)
-    return list(distinct.values())
+    base = default_linear_config(problem)
+    changes = _linear_variations(problem, base)
+    return _distinct(problem.shape, (replace(base, **each) for each in changes))

@@ -6,14 +6,14 @@ from typing import Any
 
 from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div
-from mxfp4_mm.problem import Problem, Run
+from mxfp4_mm.problem import Problem
 from mxfp4_mm.shapes import Shape
 from mxfp4_mm.target import MI355X, Capabilities
 
-_FUSED_CHOICES: dict[str, Sequence[int | str]] = {
-    "block_m": (4, 8, 16, 32, 64, 128),
+_CHOICES: dict[str, Sequence[int | str]] = {
+    "block_m": (4, 8, 16, 32, 64, 128, 256),
     "block_n": (32, 64, 128, 256, 512),
-    "block_k": (256, 512, 1024, 2048),
+    "block_k": (128, 256, 512, 1024, 2048),
     "num_warps": (2, 4, 8),  # with one wave, Triton 3.6 gives up the scaled MFMA
     "num_stages": (1, 2, 3, 4),
     "waves_per_eu": range(9),
@@ -29,7 +29,7 @@ _FUSED_CHOICES: dict[str, Sequence[int | str]] = {
 
 @dataclass(frozen=True)
 class FusedConfig:
-    """How one shape is launched. Tuning tables store these fields by name."""
+    """How one problem is launched, by either kernel. Tuning tables store these fields by name."""
 
     block_m: int = 16
     block_n: int = 64
@@ -41,23 +41,18 @@ class FusedConfig:
     split_k: int = 1  # up to this many workgroups share K, and a second launch adds them up
     fold_k: int = 1  # this many sets of waves in a workgroup share K, with no second launch
     chiplet_order: bool = False  # keep tiles that share weights on one of the MI355X's 8 chiplets
-    quantize_once: bool = False  # quantize A in a launch of its own
+    quantize_once: bool = False  # quantize A to MXFP4 in a launch of its own
     weight_cache_hint: str = ""  # Triton's cache modifier for loads of B and its scales
     store_cache_hint: str = ""  # and for stores
 
     def __post_init__(self) -> None:
-        require_choices(self, **_FUSED_CHOICES)
+        require_choices(self, **_CHOICES)
         # Far beyond any GPU's registers, the compiler takes minutes and then spills.
         if (size := fused_thread_bytes(vars(self))) > 4096:
             raise InputError(
                 "block_m, block_n, block_k, fold_k and unroll_k: expected at most 4096 bytes "
                 f"for each thread of num_warps = {self.num_warps}, got {size}"
             )
-
-    def bind(self, problem: Problem) -> Run:
-        from mxfp4_mm.backends.triton.fused import bind_fused
-
-        return bind_fused(problem, self)
 
 
 def fused_thread_bytes(fields: dict[str, Any]) -> int:
@@ -158,45 +153,13 @@ def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
     )
 
 
-def fused_k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
+def k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
     """How K is really divided: among workgroups, trips of a loop, and steps in a trip."""
     steps = ceil_div(k, config.block_k * config.fold_k)
     share = ceil_div(steps, config.split_k)
     trips = ceil_div(share, config.unroll_k)
     unroll = ceil_div(share, trips)
     return ceil_div(steps, trips * unroll), trips, unroll
-
-
-@dataclass(frozen=True)
-class LinearConfig:
-    """How a weight in the standard layout is multiplied. The fields are as in `FusedConfig`."""
-
-    block_m: int
-    block_n: int
-    block_k: int
-    num_warps: int
-    num_stages: int
-    waves_per_eu: int = 0
-    split_k: int = 1
-    chiplet_order: bool = False
-    quantize_once: bool = False  # for "mxfp4"; "fp8" needs each row's peak, and always does
-    weight_cache_hint: str = ""
-
-    def __post_init__(self) -> None:
-        own = {"block_m": (16, 32, 64, 128, 256), "block_k": (128, 256, 512)}
-        require_choices(self, **{name: own.get(name, _FUSED_CHOICES[name]) for name in vars(self)})
-
-    def bind(self, problem: Problem) -> Run:
-        from mxfp4_mm.backends.triton.linear import bind_linear
-
-        return bind_linear(problem, self)
-
-
-def linear_k_schedule(k: int, config: LinearConfig) -> tuple[int, int]:
-    """How K is really divided: among workgroups, and trips of a loop."""
-    steps = ceil_div(k, config.block_k)
-    trips = ceil_div(steps, config.split_k)
-    return ceil_div(steps, trips), trips
 
 
 # In these, Triton gives each wave columns of its own, so no weight is looked up twice.
@@ -210,7 +173,7 @@ def _largest_tiles_warps() -> int:
     return 8 if triton.__version__.startswith("3.6.") else 4
 
 
-def default_linear_config(problem: Problem) -> LinearConfig:
+def default_linear_config(problem: Problem) -> FusedConfig:
     """The configuration for an untuned layer. It follows the rows that a weight has on average."""
     (m, n, k), operation, target = problem.shape, problem.operation, problem.target
     gpu, units = target.capabilities, target.compute_units
@@ -231,9 +194,9 @@ def default_linear_config(problem: Problem) -> LinearConfig:
             columns, warps = max(128 if rows > 32 else 64, gpu.scaled_rows), 8 if rows > 64 else 4
         else:
             rows, depth = min(max(shape.m, 16), 64), 128
-            columns, warps = 2 * rows, 2 if rows == 16 else 4
+            columns, warps = 2 * rows, rows // 8
         split = filling_split(rows, columns) if m <= 256 else 1
-        return LinearConfig(rows, columns, depth, warps, 3, split_k=split, quantize_once=is_fp4)
+        return FusedConfig(rows, columns, depth, warps, 3, split_k=split, quantize_once=is_fp4)
 
     # A few rows are quantized in the loop, if there is an instruction for it, to save a launch.
     once = is_fp4 and (shape.m > 16 or not gpu.fp4_conversion)
@@ -247,10 +210,10 @@ def default_linear_config(problem: Problem) -> LinearConfig:
         tiles = _TILES if x_bytes < 1 else _TILES[:-1] if gpu.scaled_matrix else _LOOKUP_TILES
         rows, columns, split = cheapest_cut(shape, tiles, x_bytes, units, groups)
     # A step takes about 16 KiB of x. Weights that are expanded need more registers.
-    expands = operation.activations == "bf16" and columns > 64
+    expands = operation.activations in ("bf16", "fp16") and columns > 64
     deepest = 512 if gpu.scaled_matrix and k >= 2048 and not expands else 256
     depth = min(max(int(16384 / x_bytes) // rows, 256 if x_bytes < 1 else 128), deepest)
-    return LinearConfig(
+    return FusedConfig(
         rows,
         columns,
         depth,

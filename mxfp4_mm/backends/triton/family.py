@@ -11,11 +11,9 @@ from mxfp4_mm.backends.checks import multiplies_rightly
 from mxfp4_mm.backends.triton.candidates import fused_candidates, linear_candidates
 from mxfp4_mm.backends.triton.config import (
     FusedConfig,
-    LinearConfig,
     default_fused_config,
     default_linear_config,
 )
-from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.layouts import shuffled_scale_shape
 from mxfp4_mm.problem import TASK_OPERATION, Problem, Run
 from mxfp4_mm.shapes import TASK_SHAPES
@@ -32,8 +30,6 @@ def triton_refusal(problem: Problem) -> str | None:
             "the triton backend needs a gfx950, a gfx942 or an NVIDIA GPU from sm_80 on, "
             f"got {problem.target.arch}; MXFP4_BACKEND=torch runs anywhere, slowly"
         )
-    if problem.operation.activations == "fp16":
-        return "the triton backend has no kernel for fp16 activations"
     if not is_installed("triton"):
         return "Triton is not installed; GPU builds of torch for Linux include it"
     return None
@@ -43,7 +39,7 @@ def task_default(problem: Problem) -> FusedConfig:
     return default_fused_config(problem.shape, problem.target.capabilities)
 
 
-def _default(problem: Problem) -> FusedConfig | LinearConfig:
+def _default(problem: Problem) -> FusedConfig:
     return (task_default if problem.operation == TASK_OPERATION else default_linear_config)(problem)
 
 
@@ -53,19 +49,31 @@ def _candidates(problem: Problem) -> Sequence[Any]:
     return linear_candidates(problem)
 
 
-def build_unchecked(problem: Problem, config: Any) -> tuple[str, Run]:
-    return f"{config.block_m}x{config.block_n}x{config.block_k}", config.bind(problem)
+def _tile_name(config: FusedConfig) -> str:
+    return f"{config.block_m}x{config.block_n}x{config.block_k}"
 
 
-def build_triton(problem: Problem, config: Any) -> tuple[str, Run]:
+def build_unchecked(problem: Problem, config: FusedConfig) -> tuple[str, Run]:
+    """The task's call alone, as a bundle has it."""
+    from mxfp4_mm.backends.triton.fused import bind_fused
+
+    return _tile_name(config), bind_fused(problem, config)
+
+
+def bind(problem: Problem, config: FusedConfig) -> Run:
+    from mxfp4_mm.backends.triton.fused import bind_fused
+    from mxfp4_mm.backends.triton.linear import bind_linear
+
+    return (bind_fused if problem.operation == TASK_OPERATION else bind_linear)(problem, config)
+
+
+def build_triton(problem: Problem, config: FusedConfig) -> tuple[str, Run]:
     from mxfp4_mm.backends.triton.launch import checked
 
-    if isinstance(config, FusedConfig) != (problem.operation == TASK_OPERATION):
-        raise UnsupportedError(f"{config} cannot compute {problem.operation}")
-    name, run = build_unchecked(problem, config)
     has_fixed_m = problem.shape in TASK_SHAPES
     small = problem if has_fixed_m else problem.at(config.block_m + 3)
-    return name, checked(run, problem.target, partial(multiplies_rightly, small))
+    trial = partial(multiplies_rightly, small)
+    return _tile_name(config), checked(bind(problem, config), problem.target, trial)
 
 
 def meta_operands(problem: Problem) -> list[torch.Tensor | None]:
@@ -89,7 +97,8 @@ def _compile(jobs: Sequence[tuple[Problem, Any]]) -> None:
     compile_all(compile_one, jobs)
 
 
-_CONFIGS = {"triton": FusedConfig, "triton-linear": LinearConfig}
+# Entries are written under the first name. Tables may hold those for `linear` under the second.
+_CONFIGS = {"triton": FusedConfig, "triton-linear": FusedConfig}
 TRITON = Family(
     "triton", _CONFIGS, triton_serves, triton_refusal, _default, build_triton, _candidates, _compile
 )

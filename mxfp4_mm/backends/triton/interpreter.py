@@ -70,6 +70,8 @@ def _scaled(x: Any, scales: Any, kind: Any, is_left: bool) -> np.ndarray:
     values = _widen(x).data if is_left else _widen(x).data.swapaxes(-1, -2)
     if kind.name == "E2M1":
         values = _E2M1[np.stack([values & 15, values >> 4], -1)].reshape(*values.shape[:-1], -1)
+    elif kind.name == "E4M3":
+        values = torch.from_numpy(values.copy()).view(torch.float8_e4m3fn).double().numpy()
     elif kind.name not in ("BF16", "FP16"):
         raise NotImplementedError(f"it has no dot_scaled for {kind.name}")
     if scales is None:

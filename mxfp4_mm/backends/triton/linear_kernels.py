@@ -9,6 +9,12 @@ from mxfp4_mm.backends.triton.format import (
     tl_multiply,
     tl_quantize,
 )
+from mxfp4_mm.backends.triton.fp16 import (
+    tl_decode_fp16,
+    tl_exceeds_fp16,
+    tl_note_scales,
+    tl_sum_by_blocks,
+)
 from mxfp4_mm.backends.triton.gemm import tl_load, tl_own_tile
 from mxfp4_mm.backends.triton.lookup import tl_sum_by_lookup
 
@@ -136,7 +142,7 @@ def _tl_multiply_fp8(
     MIXED_MATRIX: tl.constexpr,
     WEIGHT_FIRST: tl.constexpr,
 ) -> tl.tensor:
-    if not MIXED_MATRIX:  # the scale of a finite row is 247 at most
+    if not MIXED_MATRIX:  # x makes up for `_tl_as_fp8`; a finite row's scale is 247 at most
         row_scales = tl.minimum(row_scales.to(tl.int32) + 6, 255).to(tl.uint8)
     x_scales = row_scales.broadcast_to(x.shape[0], scales.shape[1])
     if not MIXED_MATRIX:
@@ -145,6 +151,23 @@ def _tl_multiply_fp8(
         total = tl.dot_scaled(codes, scales, "e2m1", x.T, x_scales, "e4m3", total)
     else:
         total = tl.dot_scaled(x, x_scales, "e4m3", codes.T, scales, "e2m1", total)
+    return total
+
+
+@triton.jit
+def _tl_multiply_fp16(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    total: tl.tensor,
+    FP4_CONVERSION: tl.constexpr,
+) -> tl.tensor:
+    if FP4_CONVERSION:
+        total = tl.dot_scaled(x, None, "fp16", codes.T, scales, "e2m1", total, fast_math=True)
+    else:
+        even, odd = x.reshape(x.shape[0], codes.shape[1], 2).split()
+        total = tl.dot(even, tl_decode_fp16(codes, scales, 0).T, total)
+        total = tl.dot(odd, tl_decode_fp16(codes, scales, 4).T, total)
     return total
 
 
@@ -159,12 +182,16 @@ def _tl_sum(
     RAGGED: tl.constexpr,
     CACHE: tl.constexpr,
     QUANTIZE: tl.constexpr,
+    FP16: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
     MIXED_MATRIX: tl.constexpr,
     WEIGHT_FIRST: tl.constexpr,
-) -> tl.tensor:
-    """`TRIPS` steps from `start`. `tile` is x, its rows, the codes, the scales and their rows."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """`TRIPS` steps from `start`. `tile` is x, its rows, the codes, the scales and their rows.
+
+    With `FP16`, the second result is what `tl_note_scales` has noted.
+    """
     x_ptr, x_rows, codes_ptr, scales_ptr, w_rows = tile
     IS_PACKED: tl.constexpr = x_ptr.dtype.element_ty == tl.uint8
     total = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
@@ -189,6 +216,9 @@ def _tl_sum(
         elif x_scale_ptr is not None:
             x_scales = tl.load(x_scale_ptr + x_rows)
             total = _tl_multiply_fp8(x, x_scales, codes, scales, total, MIXED_MATRIX, WEIGHT_FIRST)
+        elif FP16:
+            largest = tl_note_scales(largest, scales)
+            total = _tl_multiply_fp16(x, codes, scales, total, FP4_CONVERSION)
         elif FP4_CONVERSION:
             # Triton expands the weights with the GPU's conversion from FP4. Without `fast_math`
             # it tests each of them for the NaN scale, where one test of each scale will do.
@@ -198,9 +228,9 @@ def _tl_sum(
             even, odd = tl_as_bf16(x).reshape(x.shape[0], BLOCK_K // 2, 2).split()
             part = tl.dot(even, tl_decode_quarter(codes, scales, 0).T)
             total += tl.dot(odd, tl_decode_quarter(codes, scales, 4).T, part) * 4.0
-    if FP4_CONVERSION and x_scale_ptr is None and not QUANTIZE:
+    if FP4_CONVERSION and x_scale_ptr is None and not QUANTIZE and not FP16:
         total += tl.where(tl.max(largest, 1) == 255, float("nan"), 0.0)
-    return total.T if WEIGHT_FIRST else total
+    return total.T if WEIGHT_FIRST else total, largest
 
 
 @triton.jit
@@ -211,9 +241,11 @@ def _tl_store(
     end: tl.tensor,
     columns: tl.tensor,
     N: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> None:
     inside = (rows < end) & (columns < N)
-    tl.store(out_ptr + (rows * N + columns), total.to(out_ptr.dtype.element_ty), inside)
+    pointers = out_ptr + (rows * N + columns)
+    tl.store(pointers, total.to(out_ptr.dtype.element_ty), inside, cache_modifier=CACHE)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -236,7 +268,9 @@ def mxfp4_linear_kernel(
     TRIPS: tl.constexpr,
     CHIPLETS: tl.constexpr,
     LOAD_CACHE: tl.constexpr,
+    STORE_CACHE: tl.constexpr,
     QUANTIZE: tl.constexpr,
+    FP16: tl.constexpr,
     LOOK_UP: tl.constexpr,
     FP4_CONVERSION: tl.constexpr,
     SCALED_MATRIX: tl.constexpr,
@@ -246,7 +280,7 @@ def mxfp4_linear_kernel(
     """One tile of `out [SPLIT, m, N]`, whose first part gets the bias.
 
     With `x_scale_ptr`, x is packed FP4, or e4m3 with a scale for each row. Without, it is 16 bits
-    wide, and `QUANTIZE` rounds it to MXFP4 here.
+    wide: `QUANTIZE` rounds it to MXFP4 here, `FP16` leaves it as it is, and otherwise it is bf16.
     """
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     RAGGED: tl.constexpr = SPLIT * TRIPS * BLOCK_K != K
@@ -265,7 +299,8 @@ def mxfp4_linear_kernel(
     out_ptr += part * m * N
     if ends_ptr is not None:
         if group == GROUPS:
-            _tl_store(out_ptr, tl.zeros((BLOCK_M, BLOCK_N), tl.float32), rows, end, columns, N)
+            zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            _tl_store(out_ptr, zeros, rows, end, columns, N, STORE_CACHE)
             return
         # A stack may span more than 32 bits, but one weight does not.
         codes_ptr += group.to(tl.int64) * (N * (K // 2))
@@ -275,15 +310,20 @@ def mxfp4_linear_kernel(
 
     # Past an edge, the last row is used again and the results are dropped.
     x_rows, start = tl.minimum(rows, end - 1), part * (TRIPS * BLOCK_K)
+    w_rows = (tl.minimum(columns, N - 1) if N % BLOCK_N else columns)[:, None]
+    tile = x_ptr, x_rows, codes_ptr, scales_ptr, w_rows
     if LOOK_UP:
-        tile = x_ptr, x_rows, codes_ptr, scales_ptr, tile_n * BLOCK_N
-        total = tl_sum_by_lookup(tile, start, N, K, BLOCK_N, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE)
-    else:
-        w_rows = (tl.minimum(columns, N - 1) if N % BLOCK_N else columns)[:, None]
-        total = _tl_sum(
-            (x_ptr, x_rows, codes_ptr, scales_ptr, w_rows), x_scale_ptr, start, K, BLOCK_K, TRIPS,
-            RAGGED, LOAD_CACHE, QUANTIZE, FP4_CONVERSION, SCALED_MATRIX, MIXED_MATRIX, WEIGHT_FIRST,
+        total, notes = tl_sum_by_lookup(
+            (x_ptr, x_rows, codes_ptr, scales_ptr, tile_n * BLOCK_N), start,
+            N, K, BLOCK_N, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE, FP16,
         )  # fmt: skip
+    else:
+        total, notes = _tl_sum(
+            tile, x_scale_ptr, start, K, BLOCK_K, TRIPS, RAGGED, LOAD_CACHE,
+            QUANTIZE, FP16, FP4_CONVERSION, SCALED_MATRIX, MIXED_MATRIX, WEIGHT_FIRST,
+        )  # fmt: skip
+    if FP16 and tl_exceeds_fp16(notes):
+        total = tl_sum_by_blocks(tile, start, tl.minimum(start + TRIPS * BLOCK_K, K), K)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + columns, (part == 0) & (columns < N), other=0).to(tl.float32)
-    _tl_store(out_ptr, total, rows, end, columns, N)
+    _tl_store(out_ptr, total, rows, end, columns, N, STORE_CACHE)

@@ -2,6 +2,7 @@
 
 Each block's scale gives a table of its eight magnitudes in bf16, and a byte permute looks up four
 codes at a time. As in `tl_decode_quarter`, the table holds quarters, which are exact at any scale.
+For an fp16 x it holds whole values in fp16.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.triton.format import tl_as_bf16
+from mxfp4_mm.backends.triton.fp16 import tl_fp16_powers, tl_note_scales
 from mxfp4_mm.backends.triton.gemm import tl_load
 
 
@@ -26,17 +28,26 @@ def _tl_permute_bytes(high: Any, low: Any, selector: Any, _semantic: Any = None)
 
 @triton.jit
 def _tl_two_entries(power: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
-    """The low bytes, then the high bytes, of two quartered magnitudes. bf16 holds them exactly."""
-    first = (power * (FIRST / 4)).to(tl.uint32, bitcast=True)
-    second = (power * (SECOND / 4)).to(tl.uint32, bitcast=True)
-    return _tl_permute_bytes(second, first, 0x07030602)
+    """The low bytes, then the high bytes, of two magnitudes."""
+    if power.dtype == tl.float16:
+        first = (power * FIRST).to(tl.uint16, bitcast=True).to(tl.uint32)
+        second = (power * SECOND).to(tl.uint16, bitcast=True).to(tl.uint32)
+    else:  # bf16 is the upper half
+        first = (power * (FIRST / 4)).to(tl.uint32, bitcast=True)
+        second = (power * (SECOND / 4)).to(tl.uint32, bitcast=True)
+    return _tl_permute_bytes(second, first, 0x05010400 if power.dtype == tl.float16 else 0x07030602)
 
 
 @triton.jit
-def _tl_table(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _tl_table(
+    scales: tl.tensor, FP16: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """For each scale, a word each for the low bytes of codes 0-3 and 4-7, and the high bytes."""
-    bits = tl.where(scales == 255, 0x7FC00000, tl.maximum(scales.to(tl.int32) << 23, 0x400000))
-    power = bits.to(tl.float32, bitcast=True)
+    if FP16:
+        power = tl_fp16_powers(scales)
+    else:
+        bits = tl.where(scales == 255, 0x7FC00000, tl.maximum(scales.to(tl.int32) << 23, 0x400000))
+        power = bits.to(tl.float32, bitcast=True)
     a, b = _tl_two_entries(power, 0.0, 0.5), _tl_two_entries(power, 1.0, 1.5)
     c, d = _tl_two_entries(power, 2.0, 3.0), _tl_two_entries(power, 4.0, 6.0)
     return (
@@ -49,7 +60,7 @@ def _tl_table(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.te
 
 @triton.jit
 def _tl_look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
-    """Two pairs of bf16, for the codes in the low nibbles of a word."""
+    """Two pairs of values, for the codes in the low nibbles of a word."""
     magnitudes = codes & 0x07070707
     low = _tl_permute_bytes(table[1], table[0], magnitudes)
     high = _tl_permute_bytes(table[3], table[2], magnitudes) | codes << 4 & 0x80808080
@@ -59,9 +70,9 @@ def _tl_look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _tl_multiply_step(operands: tl.tuple, total: tl.tensor) -> tl.tensor:
+def _tl_multiply_step(operands: tl.tuple, total: tl.tensor, FP16: tl.constexpr) -> tl.tensor:
     x, words, scales = operands
-    table = _tl_table(scales)
+    table = _tl_table(scales, FP16)
     first = _tl_look_up(_tl_permute_bytes(words >> 4, words, 0x05010400), table)
     second = _tl_look_up(_tl_permute_bytes(words >> 4, words, 0x07030602), table)
     pairs = tl.join(first, second).permute(0, 1, 2, 4, 3)
@@ -69,7 +80,8 @@ def _tl_multiply_step(operands: tl.tuple, total: tl.tensor) -> tl.tensor:
     # From (128 along K, panel, block, row, word, code) to the order of K in which x was loaded.
     values = values.reshape(x.shape[1] // 128, total.shape[1] // 16, 4, 16, 4, 8)
     values = values.permute(0, 4, 2, 5, 1, 3).reshape(x.shape[1], total.shape[1])
-    return tl.dot(tl_as_bf16(x), values.to(tl.bfloat16, bitcast=True), total)
+    x = x if FP16 else tl_as_bf16(x)
+    return tl.dot(x, values.to(x.dtype, bitcast=True), total)
 
 
 @triton.jit
@@ -134,15 +146,21 @@ def tl_sum_by_lookup(
     TRIPS: tl.constexpr,
     RAGGED: tl.constexpr,
     CACHE: tl.constexpr,
-) -> tl.tensor:
+    FP16: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """`TRIPS` steps from `start`. `tile` is x, its rows, the codes, the scales and their first row.
 
     It loads a step ahead by itself, because Triton's pipeline leaves out the loads of single bytes.
+    With `FP16`, the second result is what `tl_note_scales` has noted.
     """
     total = tl.zeros((tile[1].shape[0], BLOCK_N), tl.float32)
     operands = _tl_load_operands(tile, start, N, K, BLOCK_N, BLOCK_K, RAGGED, CACHE)
+    notes = tl.zeros_like(operands[2])
     for trip in tl.range(1, TRIPS, num_stages=1):
         k = start + trip * BLOCK_K
         ahead = _tl_load_operands(tile, k, N, K, BLOCK_N, BLOCK_K, RAGGED, CACHE)
-        total, operands = _tl_multiply_step(operands, total), ahead
-    return _tl_multiply_step(operands, total) * 4.0
+        if FP16:
+            notes = tl_note_scales(notes, operands[2])
+        total, operands = _tl_multiply_step(operands, total, FP16), ahead
+    total = _tl_multiply_step(operands, total, FP16)
+    return total if FP16 else total * 4.0, tl_note_scales(notes, operands[2])

@@ -17,7 +17,8 @@ from mxfp4_mm.backends.aiter.table import aiter_correction
 from mxfp4_mm.backends.choice import BACKENDS
 from mxfp4_mm.harness.oracle import exact_gemm
 from mxfp4_mm.harness.task_reference import reference_gemm
-from mxfp4_mm.problem import Problem, Settings
+from mxfp4_mm.problem import Operation, Problem, Settings
+from mxfp4_mm.runtime.dispatch import plan_for
 from mxfp4_mm.runtime.machine import default_device
 from mxfp4_mm.runtime.tile_csv import read_tile_csv
 from mxfp4_mm.runtime.variables import forget_settings
@@ -289,6 +290,16 @@ def test_auto_on_gfx950(aiter):
     assert pick(257, 3072, 1536) == "default"
     assert pick(4, 2880, 512, backend="aiter") == "default"
     assert pick(257, 3072, 320) == pick(300, 1008, 256) == "fused"
+
+
+@one_version
+def test_auto_gives_aiter_a_layers_weight_only_if_it_is_packed_and_m_is_large(aiter):
+    def backend(m, layout):
+        operation = Operation("mxfp4", bias=True, layout=layout, dtype="float16")
+        return plan_for(aiter.problem(m, 3072, 1536)._replace(operation=operation), "auto").backend
+
+    assert backend(257, "shuffled") == "aiter"
+    assert backend(256, "shuffled") == backend(257, "standard") == "triton"
 
 
 @needs_double

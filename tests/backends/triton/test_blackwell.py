@@ -1,4 +1,4 @@
-"""The scaled tensor cores of sm_100 and sm_120. These kernels are compiled, and not run."""
+"""The scaled tensor cores of sm_100 and sm_120. Their kernels are compiled and interpreted."""
 
 import re
 
@@ -7,14 +7,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from mxfp4_mm.backends.triton.config import FusedConfig, LinearConfig
+from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.backends.triton.family import TRITON
 from mxfp4_mm.backends.triton.inspection import inspect_problem, summarize
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.auto import untuned_choice
 from mxfp4_mm.target import Target
-from tests.backends.triton.test_linear import default_tiles, layer
+from tests.backends.triton.test_kernels import interpreter  # noqa: F401
+from tests.backends.triton.test_linear import assert_right_on_a_hard_case, default_tiles, layer
 
 B200 = Target(torch.device("meta"), "", "sm_100", 148)
 RTX_5090 = Target(torch.device("meta"), "", "sm_120", 170)
@@ -58,9 +59,9 @@ def test_the_tasks_call_is_scaled(target):
     ("problem", "config"),
     [
         (Problem(Shape(64, 64, 256), B200, Settings()), FusedConfig(64, 64)),
-        (layer(B200, "mxfp4", 16, 64, 256), LinearConfig(16, 64, 128, 4, 2, quantize_once=True)),
-        (layer(B200, "fp8", 16, 128, 256), LinearConfig(16, 128, 128, 2, 2)),
-        (layer(B200, "bf16", 16, 128, 256), LinearConfig(16, 128, 128, 4, 2)),
+        (layer(B200, "mxfp4", 16, 64, 256), FusedConfig(16, 64, 128, 4, 2, quantize_once=True)),
+        (layer(B200, "fp8", 16, 128, 256), FusedConfig(16, 128, 128, 2, 2)),
+        (layer(B200, "bf16", 16, 128, 256), FusedConfig(16, 128, 128, 4, 2)),
     ],
     ids=["task", "narrow", "two_warps", "bf16"],
 )
@@ -68,6 +69,16 @@ def test_other_tiles_never_get_tritons_software_product(problem, config):
     """It reads scale byte 0 as zero."""
     for each in inspect_problem(problem, config).launches:
         assert "dot_scaled" not in each.compiled.asm["ttir"]
+
+
+@on_both
+@pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
+def test_the_operands_of_the_scaled_product_are_right(interpreter, target, activations):  # noqa: F811
+    """sm_100 takes the weight first, and sm_120 takes it as FP8 where x is."""
+    config = TRITON.default(layer(target, activations, 16, 41, 288))
+    assert_right_on_a_hard_case(
+        lambda *given: interpreter(*given, target), config, activations, 19, 41, 288, [4, 4, 16]
+    )
 
 
 @on_both

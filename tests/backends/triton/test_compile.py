@@ -12,6 +12,7 @@ import triton
 
 from mxfp4_mm.backends.triton.backend import TritonBackend, tiled_config
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
+from mxfp4_mm.backends.triton.fused import bind_fused
 from mxfp4_mm.backends.triton.inspection import (
     assembly_instructions,
     inspect_problem,
@@ -44,7 +45,7 @@ def inspect_shape(shape, config, target=MI355X):
 
 
 def bind(shape, config):
-    return config.bind(Problem(shape, MI355X, Settings()))
+    return bind_fused(Problem(shape, MI355X, Settings()), config)
 
 
 def inspect_default(shape):

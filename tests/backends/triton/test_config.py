@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxfp4_mm.backends.triton.candidates import fused_candidates
-from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config, fused_k_schedule
+from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config, k_schedule
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, MAX_ELEMENTS, TASK_SHAPES, Shape
 from tests.helpers import GFX950, GPUS, NVIDIA
@@ -59,7 +59,7 @@ def test_candidates_are_valid_and_cover_k_with_no_idle_workgroup(shape, gpu):
     assert default_fused_config(shape, gpu) in candidates[:3]
     assert len(set(candidates)) == len(candidates) <= 60
     for config in candidates:
-        split, trips, unroll = fused_k_schedule(shape.k, config)
+        split, trips, unroll = k_schedule(shape.k, config)
         share = trips * unroll * config.block_k * config.fold_k
         assert (split - 1) * share < shape.k <= split * share
         assert split <= config.split_k and unroll <= config.unroll_k
@@ -82,7 +82,7 @@ def test_few_settings_serve_every_m(gpu):
 @pytest.mark.parametrize("shape", TASK_SHAPES, ids=str)
 def test_task_shapes_need_one_round_of_an_mi355x(shape):
     config = default_fused_config(shape, GFX950)
-    split, trips, _ = fused_k_schedule(shape.k, config)
+    split, trips, _ = k_schedule(shape.k, config)
     assert -(-shape.m // config.block_m) * -(-shape.n // config.block_n) * split <= 256
     assert trips == 1
 

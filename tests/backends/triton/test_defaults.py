@@ -5,11 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from mxfp4_mm.backends.triton.config import linear_k_schedule
+from mxfp4_mm.backends.triton.config import k_schedule
 from mxfp4_mm.backends.triton.family import TRITON
 from mxfp4_mm.backends.triton.inspection import inspect_problem, summarize
 from mxfp4_mm.problem import Problem, Settings
-from mxfp4_mm.shapes import MAX_ELEMENTS, Shape
+from mxfp4_mm.shapes import MAX_ELEMENTS, TASK_SHAPES, Shape
 from mxfp4_mm.target import MI355X, Target
 from tests.backends.triton.test_linear import LAYERS, default_tiles, layer
 from tests.test_linear import MODES
@@ -19,6 +19,12 @@ MI300X = Target(torch.device("meta"), "", "gfx942", 304)
 
 def task(*shape, target=MI355X):
     return Problem(Shape(*shape), target, Settings())
+
+
+def assert_fits(problem):
+    report = summarize(inspect_problem(problem, TRITON.default(problem)))
+    assert report["spills"] == 0, problem.label
+    assert report["lds_bytes"] <= problem.target.capabilities.shared_bytes, problem.label
 
 
 def name_of(value):
@@ -52,26 +58,26 @@ def test_the_issue_floor_is_not_bought_with_traffic_or_idle_units(problem, most_
 @pytest.mark.parametrize("target", [MI355X, MI300X], ids=lambda target: target.arch)
 def test_no_default_tile_of_linear_spills(target, activations):
     for problem in default_tiles(target, activations):
-        report = summarize(inspect_problem(problem, TRITON.default(problem)))
-        assert report["spills"] == 0, problem.label
-        assert report["lds_bytes"] <= target.capabilities.shared_bytes, problem.label
+        assert_fits(problem)
 
 
 @pytest.mark.slow
-def test_no_large_tile_of_the_tasks_call_spills():
-    problems = [task(2**power, n, k) for n, k, _ in LAYERS for power in range(5, 14)]
-    for config, problem in {TRITON.default(each): each for each in problems}.items():
-        report = summarize(inspect_problem(problem, config))
-        assert report["spills"] == 0 and report["lds_bytes"] <= 160 << 10, problem.label
+@pytest.mark.parametrize("target", [MI355X, MI300X], ids=lambda target: target.arch)
+def test_no_default_tile_of_the_tasks_call_spills(target):
+    problems = [task(2**power, n, k, target=target) for n, k, _ in LAYERS for power in range(5, 14)]
+    problems += [task(*shape, target=target) for shape in TASK_SHAPES]
+    for problem in {TRITON.default(each): each for each in problems}.values():
+        assert_fits(problem)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activations", MODES)
-@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
-def test_linear_fits_the_smallest_shared_memory_of_nvidia(arch, activations):
-    for problem in default_tiles(Target(torch.device("meta"), "", arch, 84), activations):
-        for kernel, _, _ in inspect_problem(problem, TRITON.default(problem)).launches:
-            assert kernel.metadata.shared <= 99 << 10, problem.label
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_the_default_tiles_of_nvidia_fit_and_do_not_spill(arch):
+    target = Target(torch.device("meta"), "", arch, 84)
+    for m in (16, 32, 4096):
+        assert_fits(task(m, 4096, 4096, target=target))
+        for activations in MODES:
+            assert_fits(layer(target, activations, m, 4096, 4096))
 
 
 @pytest.mark.parametrize("activations", MODES)
@@ -86,7 +92,7 @@ def test_few_configurations_serve_every_m_and_no_part_of_k_is_empty(arch, activa
             candidates = TRITON.candidates(problem)
             assert candidates[0] == TRITON.default(problem) and len(candidates) <= 50
             for config in candidates:
-                split, trips = linear_k_schedule(k, config)
+                split, trips, _ = k_schedule(k, config)
                 assert (split - 1) * trips * config.block_k < k <= split * trips * config.block_k
                 assert split * problem.shape.m * n <= MAX_ELEMENTS
 

@@ -1,6 +1,18 @@
 """The machine code for AMD GPUs is still the code that was emulated.
 
 The digests cover what a call launches on such a GPU: instructions, registers, grids and arguments.
+
+Trust an emulator only once aiter's 32x128 kernel is exact on it. rocjitsu 0.2.0 (`96b8d0f254`)
+gives wrong results, and no error, until these are corrected:
+
+- The scaled MFMA ignores its choice of scale byte and the NaN scale. Without scales, an `f8f6f4`
+  MFMA is decoded at the wrong size. MFMAs misread operands in accumulator registers.
+- `v_permlane16_swap_b32` skips lanes 32-63.
+- `ds_read_b64_tr_b8` and `_b16` have the wrong order of lanes. Lane i of 16 gets column i.
+- Integer addition, subtraction and SDWA ignore `clamp`. SDWA's `abs` and `neg` miss an f16's sign.
+- `v_pk_{add,mul,fma}_f32` and `v_pk_mov_b32` misread a pair of scalar registers, and the last
+  chooses its high word by `op_sel_hi` where it should by `op_sel`.
+- A buffer load to LDS skips lanes that are out of range. Triton 3.9 relies on their zeros.
 """
 
 import hashlib
@@ -20,7 +32,7 @@ from mxfp4_mm.problem import Problem, Settings, TuningKey
 from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from mxfp4_mm.strategies.registry import plan_strategy
-from mxfp4_mm.target import MI355X, Target, target_of
+from mxfp4_mm.target import ARCHITECTURES, MI355X, Target, target_of
 from tests.helpers import GFX950
 from tests.test_linear import assert_close, exact_grouped_linear
 from tests.test_linear import case as linear_case
@@ -57,6 +69,10 @@ CASES += [
     pytest.param(("gfx950", "fused", Shape(131, 176, 1856), option), marks=pytest.mark.slow)
     for option in OPTIONS_OF_LARGE
 ]
+OPTIONS["largest"] = default_fused_config(Shape(4096, 8192, 8192), ARCHITECTURES["gfx942"])
+CASES += [
+    pytest.param(("gfx942", "fused", Shape(131, 176, 1856), "largest"), marks=pytest.mark.slow)
+]
 # M, N, K, the dtype and the ends of a stack. The first is long enough for a split.
 LINEARS = [
     (5, 77, 2080, torch.float16, None),
@@ -66,6 +82,7 @@ LINEARS = [
 # What each format of activations must use on gfx950.
 INSTRUCTIONS = {
     "bf16": ["v_cvt_scalef32_pk_bf16_fp4"],
+    "fp16": ["v_cvt_scalef32_pk_f16_fp4"],
     "fp8": ["v_cvt_scalef32_pk_fp8_f32", "v_mfma_scale_f32"],
     "mxfp4": ["v_cvt_scalef32_pk_fp4_bf16", "v_mfma_scale_f32"],
 }
@@ -89,6 +106,7 @@ EMULATED = {
     "gfx950 launch for aiter": "6816627c110bc1e9",
     "gfx950 example": "43daad477dd358f6",
     "gfx950 linear bf16": "f6cdf307bc7551e2",
+    "gfx950 linear fp16": "57840dafc4739e8a",
     "gfx950 linear fp8": "ed3fc83dff223203",
     "gfx950 linear mxfp4": "691336223da28f56",
     "gfx950 fused 131x176x1856 as 128x2112x7168": "93ce1b00bbf88230",
@@ -99,17 +117,21 @@ EMULATED = {
     "gfx950 fused 131x176x1856 as 128x8192x28672": "985502aee475e268",
     "gfx950 fused 131x176x1856 as 4096x8192x8192": "dc2a6bf59408eba2",
     "gfx950 tiles bf16": "a1ca7d2386103bc8",
+    "gfx950 tiles fp16": "ea8a178f2b145d2a",
     "gfx950 tiles fp8": "1fa3c51ab1e639f7",
     "gfx950 tiles mxfp4": "d60f1e29f0529bf4",
     "gfx950 experts": "8f52e57d75bbc899",
     "gfx942 linear bf16": "80bfd2547be5f50a",
+    "gfx942 linear fp16": "2463dded83bd253f",
     "gfx942 linear fp8": "b50e98b63bd7f4e8",
     "gfx942 linear mxfp4": "19b208d0af3cac1d",
     "gfx942 tiles bf16": "37846835236acfff",
+    "gfx942 tiles fp16": "f794bd151dce4c18",
     "gfx942 tiles fp8": "4e2dee7e5cef7312",
     "gfx942 tiles mxfp4": "89f0320312e9b077",
     "gfx942 fused 16x2112x7168": "24cd33d395909855",
     "gfx942 fused 19x176x1856": "c5187c3bdbecf467",
+    "gfx942 fused 131x176x1856 largest": "aaa403fa1f4a4daa",
     "gfx942 asm 19x176x1856": "711dbe47d767084d",
     "gfx942 default 300x1008x256": "76ef5b0a01f87d84",
     "gfx950 expand": "66f4367158c902e1",
@@ -195,6 +217,7 @@ def test_the_launch_for_aiter_is_what_was_emulated():
 def run_linears(target, activations):
     """Each result, and the operands that it came from."""
     for m, n, k, dtype, ends in LINEARS:
+        dtype = torch.float16 if activations == "fp16" else dtype
         x, w, bias = linear_case(m, n, k, dtype, experts=[len(ends)] if ends else ())
         weight = MXFP4Weight.from_float(w).to(target.device)
         problem = problem_of(weight.codes, "standard", activations, dtype, True).at(m)
@@ -228,7 +251,7 @@ def test_the_default_tiles_of_linear_are_what_was_emulated(arch, units, activati
         for problem in tiles.default_tiles(target, activations):
             config, _, m, n, k, ends = tiles.small_case(problem)
             small = tiles.layer(target, activations, m, n, k, len(ends or []))
-            config.bind(small)(*family.meta_operands(small))
+            family.bind(small, config)(*family.meta_operands(small))
 
     assert_emulated(f"{arch} tiles {activations}", digest_of_launches(arch, launch_each))
 

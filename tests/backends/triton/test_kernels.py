@@ -21,6 +21,7 @@ import triton.language as tl
 from mxfp4_mm.backends.aiter.quantize import quantize_for_aiter
 from mxfp4_mm.backends.triton.backend import TritonBackend
 from mxfp4_mm.backends.triton.config import FusedConfig, default_fused_config
+from mxfp4_mm.backends.triton.family import bind
 from mxfp4_mm.backends.triton.format import tl_quantize
 from mxfp4_mm.backends.triton.launch import launch
 from mxfp4_mm.backends.triton.quantize import quantize_shuffled
@@ -54,7 +55,10 @@ OPTIONS = {
 
 def repair_interpreter():
     """Triton's interpreter holds bf16 as raw bits, and does arithmetic on them as integers."""
+    from triton.language.semantic import TritonSemantic
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+
+    from mxfp4_mm.backends.triton.interpreter import _dot_scaled, _with_formats
 
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)  # which fills new tensors, so that gaps show
@@ -68,6 +72,11 @@ def repair_interpreter():
     def narrow(x):
         bits = torch.from_numpy(np.array(x.data)).bfloat16().view(torch.uint16)
         return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def to_e4m3(self, x, dtype, rounding):
+        assert dtype.scalar == tl.float8e4nv
+        bits = torch.from_numpy(np.array(x.data)).to(torch.float8_e4m3fn).view(torch.uint8)
+        return TensorHandle(bits.numpy(), tl.float8e4nv)
 
     def create_fmul(self, x, y):
         product = fmul(self, widen(x), widen(y))
@@ -87,7 +96,8 @@ def repair_interpreter():
     triton.runtime.interpreter._patch_lang_tensor = patch_tensor
     ReduceOps.generic_reduce = generic_reduce
     fmul, dot = InterpreterBuilder.create_fmul, InterpreterBuilder.create_dot
-    InterpreterBuilder.create_fmul = create_fmul
+    InterpreterBuilder.create_fmul, InterpreterBuilder.create_fp_to_fp = create_fmul, to_e4m3
+    InterpreterBuilder.create_dot_scaled, TritonSemantic.dot_scaled = _dot_scaled, _with_formats
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     InterpreterBuilder.create_fp_ext = lambda self, x, dtype: self.cast_impl(widen(x), dtype)
     InterpreterBuilder.create_fp_trunc = lambda self, x, dtype: (
@@ -120,7 +130,7 @@ def fused(config, a, b_shuffle, b_scale_sh):
     shape = Shape(len(a), len(b_shuffle), a.shape[1])
     problem = Problem(shape, target_of(a.device), Settings())
     config = config or default_fused_config(shape, problem.target.capabilities)
-    return config.bind(problem)(a, b_shuffle, b_scale_sh)
+    return bind(problem, config)(a, b_shuffle, b_scale_sh)
 
 
 def two_stage(tile, a, b_shuffle, b_scale_sh):

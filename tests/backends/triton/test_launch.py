@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from mxfp4_mm.backends.triton.config import LinearConfig
+from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.backends.triton.expand import checked_expand
 from mxfp4_mm.backends.triton.experts import TritonSteps
 from mxfp4_mm.backends.triton.family import TRITON, meta_operands
@@ -100,7 +100,7 @@ def test_a_stand_in_refuses_tiles_that_only_the_real_gpu_has_room_for(monkeypatc
     monkeypatch.setattr(triton.runtime.driver, "_active", driver_of(H100))
     monkeypatch.setattr("mxfp4_mm.backends.triton.launch.require_right", lambda *_: None)
     a100, a10 = (replace(H100, arch=arch, is_stand_in=True) for arch in ("sm_80", "sm_86"))
-    config = LinearConfig(64, 64, 256, 4, 4)
+    config = FusedConfig(64, 64, 256, 4, 4)
     multiply(layer(a100, "bf16", 64, 64, 2048), config)
     with pytest.raises(UnsupportedError, match=r"too large for sm_86: .* it has 101376"):
         multiply(layer(a10, "bf16", 64, 64, 2048), config)

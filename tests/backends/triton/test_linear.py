@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm import InputError, MXFP4Weight, grouped_linear, linear, plan
-from mxfp4_mm.backends.triton.config import LinearConfig, default_linear_config
+from mxfp4_mm.backends.triton.config import FusedConfig, default_linear_config
+from mxfp4_mm.backends.triton.family import bind
 from mxfp4_mm.backends.triton.gemm import tl_own_tile
 from mxfp4_mm.problem import Operation, Problem, Settings
 from mxfp4_mm.runtime import machine
@@ -34,7 +36,8 @@ E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5
 
 
 def layer(target, activations, m, n, k, experts=0):
-    operation = Operation(activations, True, experts or 1, "standard", grouped=experts > 0)
+    dtype = "float16" if activations == "fp16" else "bfloat16"
+    operation = Operation(activations, True, experts or 1, "standard", dtype, experts > 0)
     return Problem(Shape(m, n, k), target, Settings(), operation)
 
 
@@ -48,40 +51,54 @@ def default_tiles(target, activations):
     return list(found.values())
 
 
-def hard_case(m, n, k, ends):
-    """Operands with NaN and with the ends of the range of scales, and the size of each product."""
+def hard_case(m, n, k, ends, dtype, x_extremes, w_extremes, has_nan_scales):
+    """Operands with NaN and with rows at these powers of two, and the size of each product."""
     random, experts = torch.Generator().manual_seed(0), len(ends or [0])
     x_powers, w_powers = torch.zeros(m).double(), torch.zeros(n).double()
-    x_powers[1:3], w_powers[1:3] = torch.tensor([100, -127]), torch.tensor([-127, 124])
-    x = (torch.randn(m, k, generator=random) * 2 ** x_powers[:, None]).bfloat16()
+    x_powers[1:3], w_powers[1:3] = torch.tensor(x_extremes), torch.tensor(w_extremes)
+    x = (torch.randn(m, k, generator=random) * 2 ** x_powers[:, None]).to(dtype)
     codes = torch.randint(256, (experts, n, k // 2), generator=random, dtype=torch.uint8)
     scales = torch.randint(2, (experts, n, k // 32), generator=random) + 127 + w_powers[:, None]
-    bias = torch.randn(experts, n, generator=random).bfloat16() * 8 * (w_powers == 0)
-    x[3, k // 2], scales[0, 3, 0], scales[-1, n - 1, -1] = math.nan, 255, 255
+    bias = torch.randn(experts, n, generator=random).to(dtype) * 8 * (w_powers == 0)
+    x[3, k // 2] = math.nan
+    if has_nan_scales:
+        scales[0, 3, 0], scales[-1, n - 1, -1] = 255, 255
     codes[0, 3, :16] = 0  # a NaN scale counts even where every code is zero
     return (x, codes, scales.byte(), bias), 2 ** (x_powers[:, None] + w_powers)
 
 
-def product(config, activations, ends, x, codes, scales, bias):
-    target, shape = target_of(x.device), (len(x), codes.shape[1], x.shape[1])
-    run = config.bind(layer(target, activations, *shape, len(ends or [])))  # noqa: F811
+def product(config, activations, ends, x, codes, scales, bias, target=None):
+    target, shape = target or target_of(x.device), (len(x), codes.shape[1], x.shape[1])
+    run = bind(layer(target, activations, *shape, len(ends or [])), config)  # noqa: F811
     if ends is None:
         return run(x, codes[0], scales[0], bias[0], None, None)
     return run(x, codes, scales, bias, None, torch.tensor(ends).int().to(x.device))
 
 
-def assert_right_on_a_hard_case(run, config, activations, m, n, k, ends):  # noqa: F811
-    (x, codes, scales, bias), sizes = hard_case(m, n, k, ends)
-    result = run(product, config, activations, ends, x, codes, scales, bias)
+def exact_product(activations, ends, x, codes, scales, bias):
     powers = torch.where(scales == 255, math.nan, 2 ** (scales.double() - 127))
     weights = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(2).long()]
-    weights, expected = weights * powers.repeat_interleave(32, 2), torch.zeros(m, n).double()
-    for weight, own, first, end in zip(weights, bias, [0, *(ends or [])], ends or [m]):  # noqa: B905
+    weights = weights * powers.repeat_interleave(32, 2)
+    expected, bounds = torch.zeros(len(x), codes.shape[1]).double(), [0, *(ends or [len(x)])]
+    for weight, own, (first, end) in zip(weights, bias, pairwise(bounds), strict=True):
         if end > first:
             expected[first:end] = exact_rounding(x[first:end], activations) @ weight.T + own
-    is_normal = sizes.log2().abs() < 110
-    assert is_normal[1, 1] and is_normal[2, 2] and expected[0, 3].isnan()
-    assert_close((result.double() / sizes)[is_normal], (expected / sizes)[is_normal])
+    return expected
+
+
+def assert_right_on_a_hard_case(run, config, activations, m, n, k, ends):  # noqa: F811
+    """With fp16, the first case has only scales that fp16 holds, and the second has others."""
+    cases, (least, most) = [(torch.bfloat16, (100, -127), (-127, 124), True)], (-109, 109)
+    if activations == "fp16":
+        cases, (least, most) = [(torch.float16, (12, -14), (-23, 12), False)], (-12, 0)
+        cases += [(torch.float16, (13, -20), (-25, 20), True)]
+    for each in cases:
+        operands, sizes = hard_case(m, n, k, ends, *each)
+        result = run(product, config, activations, ends, *operands)
+        expected = exact_product(activations, ends, *operands)
+        is_normal = (sizes.log2() >= least) & (sizes.log2() <= most)
+        assert is_normal[1, 1] and is_normal[2, 2] and expected[0, 3].isnan() == each[-1]
+        assert_close((result.double() / sizes)[is_normal], (expected / sizes)[is_normal])
 
 
 def small_case(problem):
@@ -125,10 +142,12 @@ def test_a_stack(interpreter):  # noqa: F811
         pytest.param("mxfp4", False, None, marks=pytest.mark.slow),
         pytest.param("fp8", False, None, marks=pytest.mark.slow),
         pytest.param("bf16", False, [4, 4, 130], marks=pytest.mark.slow),
+        pytest.param("fp16", False, [4, 4, 16], marks=pytest.mark.slow),
     ],
 )
 def test_a_split_in_chiplet_order_adds_the_bias_once(run, activations, once, ends):  # noqa: F811
-    config = LinearConfig(16, 32, 128, 2, 2, split_k=2, chiplet_order=True, quantize_once=once)
+    config = FusedConfig(16, 32, 128, 2, 2, split_k=2, chiplet_order=True, quantize_once=once)
+    config = replace(config, store_cache_hint=".wt")
     assert_right_on_a_hard_case(
         run, config, activations, ends[-1] + 3 if ends else 19, 41, 288, ends
     )
@@ -163,7 +182,21 @@ def test_chiplet_order_takes_each_tile_once_and_keeps_neighbours_together(interp
 
 
 def test_a_split_that_would_overflow_is_refused():
-    problem, config = layer(MI355X, "bf16", 32768, 32768, 1024), LinearConfig(64, 128, 128, 4, 2)
-    config.bind(problem)
+    problem, config = layer(MI355X, "bf16", 32768, 32768, 1024), FusedConfig(64, 128, 128, 4, 2)
+    bind(problem, config)
     with pytest.raises(InputError, match="smaller split_k"):
-        replace(config, split_k=2).bind(problem)
+        bind(problem, replace(config, split_k=2))
+
+
+@pytest.mark.parametrize(
+    ("problem", "changes"),
+    [
+        *((layer(MI355X, "bf16", 4, 64, 512), {name: 2}) for name in ("unroll_k", "fold_k")),
+        (layer(MI355X, "bf16", 4, 64, 512), {"block_m": 8}),
+        (Problem(Shape(4, 64, 512), MI355X, Settings()), {"block_k": 128}),
+    ],
+)
+def test_a_kernel_refuses_what_only_the_other_has(problem, changes):
+    bind(problem, FusedConfig())
+    with pytest.raises(InputError, match=f"{next(iter(changes))}: expected one of"):
+        bind(problem, FusedConfig(**changes))
