@@ -1,6 +1,6 @@
 """bf16 x MXFP4 matrix multiplication.
 
-Importing this touches no GPU, and imports none of Triton, aiter and transformers.
+Importing this touches no GPU, and imports none of Triton, aiter, transformers and vLLM.
 """
 
 from mxfp4_mm.backends.graphs import capture_graphs
@@ -11,12 +11,14 @@ from mxfp4_mm.layer import MXFP4Linear, precompile
 from mxfp4_mm.layouts import pack_weight
 from mxfp4_mm.models.conversion import convert
 from mxfp4_mm.models.loading import MXFP4Config, load_pretrained, register_quantizer
+from mxfp4_mm.models.schemes import checkpoint_activations
 from mxfp4_mm.ops.gemm import gemm
 from mxfp4_mm.ops.linear import grouped_linear, linear, plan
 from mxfp4_mm.problem import Plan, Problem
 from mxfp4_mm.routing import Swiglu
 from mxfp4_mm.runtime.plugins import register_strategy
 from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.target import target_of
 from mxfp4_mm.weight import MXFP4Weight
 
 __version__ = "0.2.0"
@@ -34,6 +36,7 @@ __all__ = [
     "Swiglu",
     "UnsupportedError",
     "capture_graphs",
+    "checkpoint_activations",
     "convert",
     "dequantize",
     "gemm",
@@ -47,4 +50,5 @@ __all__ = [
     "quantize_fp8",
     "register_quantizer",
     "register_strategy",
+    "target_of",
 ]

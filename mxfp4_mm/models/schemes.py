@@ -11,6 +11,8 @@ from mxfp4_mm.format import BLOCK
 Config = Mapping[str, Any]
 MXFP4, FP8 = "MXFP4 weights", "FP8 weights"
 EXPERT_CLASSES = ("RoutedExperts", "FusedMoE", "Linear", "Module")  # what configs call an expert
+_OUTPUTS = "quantized outputs"
+_MALFORMED = AttributeError, KeyError, TypeError
 
 
 class Rule(NamedTuple):
@@ -85,7 +87,7 @@ def _quark_rule(layer: Config | None, is_cached: bool = False) -> Rule | None:
         return None
     weight, is_alone = stages[0], len(stages) == 1
     if layer.get("bias") or (layer.get("output_tensors") and not is_cached):
-        return Rule("quantized outputs or biases")
+        return Rule(f"{_OUTPUTS} or biases")
     if is_alone and str(weight.get("dtype")).startswith("fp8"):
         blocks: dict[Any, Any] = {
             "per_channel": (0, 1) if weight.get("ch_axis") else (1, 0),
@@ -132,7 +134,7 @@ def _tensors_rule(group: Config, layout: Any) -> Rule | None:
     if not (weights := group.get("weights")):
         return None
     if group.get("output_activations"):
-        return Rule("quantized outputs")
+        return Rule(_OUTPUTS)
     if not weights.get("symmetric", True):
         return Rule("asymmetric weights")
     if _has(weights, type="float", num_bits=8):
@@ -165,6 +167,26 @@ def _tensors_rules(config: Config) -> Rules:
     if not rules:
         raise InputError("the config names no quantized layer: its config_groups are empty")
     return rules
+
+
+def checkpoint_activations(entry: Config) -> str | None:
+    """The `activations` that one entry of a checkpoint's config asks for.
+
+    An entry is one of Quark's layer configs, or one of compressed-tensors' config groups. The
+    result is None unless its weights are MXFP4. Activations that we do not have, and quantized
+    outputs, raise an `UnsupportedError`.
+    """
+    try:
+        rule = _tensors_rule(entry, None) if "weights" in entry else _quark_rule(entry)
+    except _MALFORMED as error:
+        raise InputError(f"entry: cannot read this part of a config: {error!r}") from error
+    if rule and rule.weights.startswith(_OUTPUTS):
+        raise UnsupportedError(f"the checkpoint asks for {rule.weights}")
+    if rule is None or rule.weights != MXFP4:
+        return None
+    if rule.other_activations:
+        raise UnsupportedError(f"the checkpoint asks for {rule.other_activations}")
+    return rule.activations
 
 
 def _fp8_rules(config: Config) -> Rules:
@@ -224,9 +246,6 @@ def _require_plain_weights(config: Config) -> None:
         raise refusal("rotations at run time, in its transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise refusal("weights that are compressed for sparsity")
-
-
-_MALFORMED = AttributeError, KeyError, TypeError
 
 
 def is_mxfp4(config: Config) -> bool:
