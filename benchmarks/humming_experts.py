@@ -1,82 +1,63 @@
-"""Humming's grouped MXFP4 GEMM, from PyPI's `humming-kernels==0.1.19`.
+"""Humming's "indexed" experts, with the kernels that vLLM 0.33 launches around them.
 
-Its compiler needs NVRTC's folder in LD_LIBRARY_PATH.
+vLLM sorts the choices into blocks, and Humming's loader gathers the rows. One kernel applies the
+gate and quantizes, and one of vLLM's takes the weighted sum.
 """
 
-import functools
-import itertools
 import json
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
-from humming.layer import HummingLayer  # type: ignore[import-not-found]
-from humming.tune import get_heuristics_config  # type: ignore[import-not-found]
+from humming.forward import may_process_input
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
+from vllm.model_executor.layers.quantization.utils.humming.activation import get_humming_activation
 
-from mxfp4_mm import MXFP4Weight
+from benchmarks.humming_peer import humming_choice, humming_layer
+from benchmarks.mixtures import Call, Routed, Weights
 
-_KIND = "grouped_contiguous"
-
-
-class HummingStack:
-    """A copy of a stack, repacked and padded as Humming's tiles need."""
-
-    def __init__(self, weight: MXFP4Weight, bias: torch.Tensor, fp8: bool, padding: int) -> None:
-        (experts, n, k), self.fp8 = weight.shape, fp8
-        self.layer = HummingLayer(
-            shape_n=n,
-            shape_k=k,
-            weight_config={"quant_method": "mxfp4"},
-            input_config={"dtype": "float8e4m3"} if fp8 else None,
-            pad_n_to_multiple=padding,
-            pad_k_to_multiple=128,
-            num_experts=experts,
-            has_bias=True,
-            torch_dtype=torch.bfloat16,
-        ).cuda()
-        tensors = {"weight": weight.codes, "weight_scale": weight.scales, "bias": bias}
-        self.layer.load_from_tensors(tensors)
-        self.layer.transform()
-
-    def __call__(
-        self, rows: torch.Tensor, offsets: torch.Tensor, overlap: bool, follows_sort: bool = False
-    ) -> torch.Tensor:
-        """With Humming's own choice of kernel. `offsets` is a zero, and then the experts' ends.
-
-        Its GEMM reads them before it waits for earlier kernels, so the first launch after the sort
-        must not overlap. With FP8 that is the launch that quantizes.
-        """
-        overlaps_gemm = overlap and (self.fp8 or not follows_sort)
-        choice = get_heuristics_config(self.layer.humming_config, len(rows), gemm_type=_KIND)
-        return self.layer(
-            rows,
-            expert_layout=offsets,
-            compute_config=json.dumps({"gemm_type": _KIND}),
-            tuning_config=json.dumps(choice | {"use_pdl": overlaps_gemm}),
-            use_pdl=overlap and not follows_sort,
-        )
+_COMPUTE = json.dumps({"gemm_type": "indexed"})
 
 
-def _compile(padding: int, shape: Any, fp8: bool, m: int) -> None:
-    experts, n, k = shape
-    zeros = functools.partial(torch.zeros, dtype=torch.uint8, device="cuda")
-    weight = MXFP4Weight(zeros(experts, n, k // 2), zeros(experts, n, k // 32) + 127, k)
-    stack = HummingStack(weight, zeros(experts, n).bfloat16(), fp8, padding)
-    offsets = (torch.arange(experts + 1, device="cuda") * m // experts).int()
-    rows = zeros(m, k).bfloat16()
-    for overlap in (False, True):
-        torch.cuda.synchronize()
-        stack(rows, offsets, overlap)
-    torch.cuda.synchronize()
+class HummingExperts:
+    def __init__(self, weights: Weights, activations: str, padding: int) -> None:
+        self._experts = weights.mixture.experts
+        gate = get_humming_activation(MoEActivation(weights.mixture.activation))
+        self._gates: list[dict[str, str]] = [{}, gate]  # what comes before each product
+        self._stacks = [
+            humming_layer((stack.codes, stack.scales), stack.bias, activations, padding)
+            for stack in (weights.up, weights.down)
+        ]
 
+    def __call__(self, routed: Routed, overlap: bool) -> Call:
+        rows = routed.chosen.numel()
+        choices = [humming_choice(stack, rows, overlap, "indexed") for stack in self._stacks]
+        return partial(self._run, routed, choices, overlap)
 
-def compile_stacks(
-    shapes: Sequence[Sequence[int]], formats: Sequence[bool], ms: Sequence[int], padding: int
-) -> None:
-    """Fill Humming's cache on disk, in parallel processes."""
-    jobs = list(itertools.product(shapes, formats, ms))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for done in [pool.submit(_compile, padding, *job) for job in jobs]:
-            done.result()
+    def _run(self, routed: Routed, choices: list[dict[str, Any]], overlap: bool) -> torch.Tensor:
+        (x, index, shares, _), heights = routed, [choice["block_shape"][0] for choice in choices]
+        # The products share one sort if their tiles have the same height.
+        sorts = {
+            height: moe_align_block_size(index, height, self._experts, ignore_invalid_experts=True)
+            for height in dict.fromkeys(heights)
+        }
+        rows = x
+        steps = zip(self._stacks, choices, self._gates, (index.shape[1], 1), strict=True)
+        for stack, choice, gate, uses_of_a_row in steps:
+            rows, _, scales = may_process_input(stack.humming_config, rows, use_pdl=overlap, **gate)
+            order, experts, count = sorts[choice["block_shape"][0]]
+            rows = stack(
+                rows,
+                outputs=x.new_empty(index.numel(), stack.shape_n),
+                input_scale=scales,
+                sorted_ids=order,
+                expert_ids=experts,
+                num_tokens_padded=count,
+                top_k=uses_of_a_row,
+                valid_shape_m=index.numel(),
+                compute_config=_COMPUTE,
+                tuning_config=json.dumps(choice),
+            )
+        return moe_fused_mul_sum(rows.view(*index.shape, -1), shares, topk_ids=index)

@@ -5,54 +5,47 @@ Its compiler needs NVRTC's folder in LD_LIBRARY_PATH.
 
 import copy
 import json
-import multiprocessing
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from humming.layer import HummingLayer  # type: ignore[import-not-found]
-from humming.tune import get_heuristics_config  # type: ignore[import-not-found]
+from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
 
-from benchmarks.operands import Packed, random_rows
+from benchmarks.operands import Packed
 
 
-def humming_layers(copies: Sequence[Packed], fp8: bool) -> list[Any]:
-    """A layer for each copy of a weight in the standard layout."""
-    codes, scales = copies[0]
-    layer = HummingLayer(
-        shape_n=len(codes),
-        shape_k=2 * codes.shape[1],
-        weight_config={"quant_method": "mxfp4"},
-        input_config={"dtype": "float8e4m3"} if fp8 else None,
-        torch_dtype=torch.bfloat16,
-    ).cuda()
-    layer.load_from_tensors({"weight": codes, "weight_scale": scales})
+def humming_layer(weight: Packed, bias: torch.Tensor | None, activations: str, padding: int) -> Any:
+    """A weight or a stack in the standard layout, repacked. FP8 has one scale for a row of x."""
+    codes, scales = weight
+    with codes.device:
+        layer = HummingLayer(
+            shape_n=codes.shape[-2],
+            shape_k=2 * codes.shape[-1],
+            weight_config={"quant_method": "mxfp4"},
+            input_config={"dtype": "float8e4m3"} if activations == "fp8" else None,
+            pad_n_to_multiple=padding,
+            pad_k_to_multiple=128,
+            num_experts=len(codes) if codes.ndim == 3 else None,
+            has_bias=bias is not None,
+            torch_dtype=torch.float16 if activations == "fp16" else torch.bfloat16,
+        )
+    tensors = {"weight": codes, "weight_scale": scales}
+    layer.load_from_tensors(tensors if bias is None else tensors | {"bias": bias})
     layer.transform()
+    return layer
+
+
+def humming_layers(copies: Sequence[Packed], activations: str, padding: int) -> list[Any]:
+    layer = humming_layer(copies[0], None, activations, padding)
     return [copy.deepcopy(layer) for _ in copies]
 
 
-def humming_calls(
-    layers: Sequence[Any], x: torch.Tensor, overlap: bool
-) -> list[Callable[[], torch.Tensor]]:
-    """With Humming's own choice of kernel. `overlap` turns on programmatic dependent launch."""
-    choice = get_heuristics_config(layers[0].humming_config, shape_m=len(x))
-    options = {"tuning_config": json.dumps(choice | {"use_pdl": overlap}), "use_pdl": overlap}
-    return [lambda layer=layer: layer(x, **options) for layer in layers]  # type: ignore[misc]
+def humming_choice(layer: Any, m: int, overlap: bool, kind: str = "dense") -> dict[str, Any]:
+    """Humming's own choice of kernel, with or without programmatic dependent launch."""
+    return get_heuristics_config(layer.humming_config, m, gemm_type=kind) | {"use_pdl": overlap}
 
 
-def _compile(n: int, k: int, fp8: bool, overlap: bool, ms: Sequence[int]) -> None:
-    codes = torch.zeros(n, k // 2, dtype=torch.uint8, device="cuda")
-    layers = humming_layers([(codes, codes.new_full((n, k // 32), 127))], fp8)
-    for m in ms:
-        humming_calls(layers, random_rows(m, k), overlap)[0]()
-    torch.cuda.synchronize()
-
-
-def compile_humming(shapes: Sequence[tuple[int, int]], ms: Sequence[int]) -> None:
-    """Fill Humming's cache on disk, in parallel processes."""
-    both = (False, True)
-    jobs = [(n, k, fp8, overlap, ms) for n, k in shapes for fp8 in both for overlap in both]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for done in [pool.submit(_compile, *job) for job in jobs]:
-            done.result()
+def humming_options(layer: Any, m: int, overlap: bool) -> dict[str, Any]:
+    """What to pass to a layer beside x."""
+    return {"tuning_config": json.dumps(humming_choice(layer, m, overlap)), "use_pdl": overlap}

@@ -13,7 +13,11 @@ Packed = tuple[torch.Tensor, torch.Tensor]
 
 # The error allowed, as a share of the result's norm. FP8 is judged against x as it was, because
 # libraries round it in different ways.
-_ERRORS = {"bf16": 0.01, "mxfp4": 0.005, "fp8": 0.04}
+_ERRORS = {"bf16": 0.01, "fp16": 0.004, "mxfp4": 0.005, "fp8": 0.04}
+
+
+class WrongResult(SystemExit):
+    """It ends a script that does not record it."""
 
 
 class Weight(NamedTuple):
@@ -42,6 +46,12 @@ def weight_copies(codes: torch.Tensor, scales: torch.Tensor, most_copies: int = 
     return Weight(dequantize(codes, scales, torch.bfloat16), copies(codes, scales), shuffled)
 
 
+def require_close(result: torch.Tensor, expected: torch.Tensor, most: float, name: str) -> None:
+    error = ((result - expected).norm() / expected.norm()).item()
+    if not error < most:
+        raise WrongResult(f"{name} is wrong, by {error:.3g} of its norm")
+
+
 class Expected:
     """Some rows of the product, in float32."""
 
@@ -51,6 +61,4 @@ class Expected:
         self._product = rows.float() @ weight.values.float().T
 
     def require(self, result: torch.Tensor, name: str) -> None:
-        error = ((result[self._rows] - self._product).norm() / self._product.norm()).item()
-        if not error < self._error:
-            raise SystemExit(f"{name} is wrong, by {error:.3g} of the result's norm")
+        require_close(result[self._rows], self._product, self._error, name)

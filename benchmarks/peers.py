@@ -1,128 +1,167 @@
-"""Time our three modes beside Humming and cuBLAS in one run, cold and in a graph.
+"""Time our modes beside Humming, Marlin and cuBLAS in one run, cold and in a graph.
 
 The operands are a trained model's. It prints the tables of docs/performance.md, and saves every
-time for `benchmarks.plot`.
+time for `benchmarks.tables` and `benchmarks.plot`.
 """
 
 import argparse
-import json
+import functools
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from datetime import date
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.operands import Expected, Weight, weight_copies
-from benchmarks.tables import METHODS, Record, print_tables
+from benchmarks import race
+from benchmarks.layers import HELD_OUT
+from benchmarks.operands import Expected, weight_copies
+from benchmarks.tables import METHODS
 from benchmarks.timing import copies_needed, time_in_graph
 from benchmarks.trained import Trained, trained_operands
-from mxfp4_mm import MXFP4Weight, gemm, linear, precompile
+from mxfp4_mm import MXFP4Weight, gemm, linear
 from mxfp4_mm.harness.baseline_kernels import quantize_to_bf16
 from mxfp4_mm.harness.timing import time_call
+from mxfp4_mm.runtime.variables import current_settings
 
 LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
 MS = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
-_MODES = ("bf16", "fp8")
+# Each entrant's format of activations, and the packages that it needs.
+_ENTRANTS = {
+    "bf16": ("bf16", ()),
+    "fp8": ("fp8", ()),
+    "fp16": ("fp16", ()),
+    "gemm": ("mxfp4", ()),
+    "Humming bf16": ("bf16", ("humming",)),
+    "Humming FP8": ("fp8", ("humming",)),
+    "Humming fp16": ("fp16", ("humming",)),
+    "Marlin": ("bf16", ("vllm",)),
+    "cuBLAS bf16": ("bf16", ()),
+    "quantize + cuBLAS": ("mxfp4", ()),
+}
+_OLDER_GPU = ("bf16", "Marlin", "cuBLAS bf16")  # those that MXFP4_ARCH runs by default
+# The trained data's sums reach 80,000 at K = 25,600, which fp16 cannot hold. A factor that is no
+# power of two also gives x the bits that bf16 lacks.
+_FP16_FACTOR = 0.05
 
-Calls = Sequence[Callable[[], torch.Tensor]]  # one for each copy of the weight
+
+class Cell(NamedTuple):
+    m: int
+    n: int
+    k: int
 
 
-class Contenders:
-    """Everything that is timed on one weight."""
+class Layer:
+    """One weight, in the form of each entrant that has asked for it."""
 
-    def __init__(self, weight: Weight, with_humming: bool) -> None:
-        self._weight = weight
-        count = copies_needed(weight.values.nbytes)
-        self._dense = [weight.values.clone().T for _ in range(count)]
-        self._ours = [MXFP4Weight.from_packed(*each) for each in weight.standard]
-        for mode in _MODES:
-            precompile(self._ours[0], activations=mode)
-        self._humming = {}
-        if with_humming:
+    def __init__(self, data: Path, n: int, k: int, is_timed: bool) -> None:
+        self.data = Trained(*(each.cuda() for each in trained_operands(data)))
+        self.weight = weight_copies(*self.data.weight(n, k), 256 if is_timed else 1)
+        self._forms: dict[tuple[str, int], Sequence[Callable[..., torch.Tensor]]] = {}
+
+    def _make(self, name: str, padding: int) -> Sequence[Callable[..., torch.Tensor]]:
+        """A function of x for each copy of the weight."""
+        weight, activations = self.weight, _ENTRANTS[name][0]
+        if name.startswith("Humming"):
             from benchmarks.humming_peer import humming_layers
 
-            self._humming = {fp8: humming_layers(weight.standard, fp8) for fp8 in (False, True)}
+            return humming_layers(weight.standard, activations, padding)
+        if name == "Marlin":
+            from benchmarks.marlin_peer import marlin_layer
 
-    def of(self, x: torch.Tensor) -> Iterator[tuple[str, str, Calls]]:
-        """Each one's name, its format of activations and its calls. A name may come twice."""
-        for mode in _MODES:
-            yield mode, mode, [partial(linear, x, each, activations=mode) for each in self._ours]
-        yield "gemm", "mxfp4", [partial(gemm, x, *each) for each in self._weight.shuffled]
-        for fp8, layers in self._humming.items():
-            from benchmarks.humming_peer import humming_calls
+            return [marlin_layer(*each) for each in weight.standard]
+        if "cuBLAS" in name:
+            copies = [weight.values.clone().T for _ in range(copies_needed(weight.values.nbytes))]
+            multiply = torch.mm if activations == "bf16" else _quantize_and_multiply
+            return [partial(multiply, mat2=each) for each in copies]
+        if name == "gemm":
+            return [partial(_gemm, each) for each in weight.shuffled]
+        ours = (MXFP4Weight.from_packed(*each) for each in weight.standard)
+        return [partial(linear, weight=each, activations=activations) for each in ours]
 
-            name, mode = ("Humming FP8", "fp8") if fp8 else ("Humming bf16", "bf16")
-            for overlap in (False, True):
-                yield name, mode, humming_calls(layers, x, overlap)
-        yield "cuBLAS bf16", "bf16", [partial(torch.mm, x, each) for each in self._dense]
-        baselines = [partial(_quantize_and_multiply, x, each) for each in self._dense]
-        yield "quantize + cuBLAS", "mxfp4", baselines
+    def calls(self, job: race.Job, x: torch.Tensor) -> race.Calls:
+        if (key := (job.name, job.padding)) not in self._forms:
+            self._forms[key] = self._make(*key)
+        copies, options = self._forms[key], {}
+        if job.name.startswith("Humming"):
+            from benchmarks.humming_peer import humming_options
 
-
-def _quantize_and_multiply(x: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
-    return quantize_to_bf16(x) @ dense
-
-
-def measure(
-    data: Trained, n: int, k: int, ms: Sequence[int], runs: int, with_humming: bool
-) -> Iterator[Record]:
-    weight = weight_copies(*data.weight(n, k))
-    contenders = Contenders(weight, with_humming)
-    for m in ms:
-        x, is_long = data.rows(m, k), m * n * k > 5e10
-        expected = {mode: Expected(x, weight, mode) for mode in ("bf16", "fp8", "mxfp4")}
-        times: dict[str, list[tuple[float, float]]] = {}
-        for name, mode, calls in contenders.of(x):
-            expected[mode].require(calls[0](), f"{name} at {m}x{n}x{k}")
-            time.sleep(0.1 * is_long)  # so that none inherits the low clock of a hot GPU
-            cold = time_call(calls[0], x.device, runs // 3 if is_long else runs).median
-            times.setdefault(name, []).append((cold, time_in_graph(calls, 3 if is_long else 7)))
-        for name, pairs in times.items():
-            cold, graph = map(min, zip(*pairs, strict=True))
-            yield {"name": name, "m": m, "n": n, "k": k, "cold": cold, "graph": graph}
-        torch.cuda.empty_cache()
+            options = humming_options(copies[0], len(x), job.overlap)
+        return [partial(each, x, **options) for each in copies]
 
 
-def _layer(text: str) -> tuple[int, int]:
+def _gemm(weight: Sequence[torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    return gemm(x, *weight)
+
+
+def _quantize_and_multiply(x: torch.Tensor, mat2: torch.Tensor) -> torch.Tensor:
+    return quantize_to_bf16(x) @ mat2
+
+
+_layer_of = functools.lru_cache(maxsize=1)(Layer)
+
+
+def _prepare(data: Path, job: race.Job, is_timed: bool) -> race.Calls:
+    (m, n, k), activations = job.cell, _ENTRANTS[job.name][0]
+    layer = _layer_of(data, n, k, is_timed)
+    x = layer.data.rows(m, k)
+    if activations == "fp16":
+        x = (x.float() * _FP16_FACTOR).half()
+    calls = layer.calls(job, x)
+    if is_timed:
+        Expected(x, layer.weight, activations).require(calls[0](), "the result")
+    return calls
+
+
+def _measure(options: argparse.Namespace, cell: Cell, calls: race.Calls) -> dict[str, float]:
+    is_long, times = cell.m * cell.n * cell.k > 5e10, {}
+    time.sleep(0.1 * is_long)  # so that none inherits the low clock of a hot GPU
+    if "cold" in options.methods:
+        runs = max(options.runs // 3, 1) if is_long else options.runs
+        times["cold"] = time_call(calls[0], torch.device("cuda", 0), runs).median
+    if "graph" in options.methods:
+        times["graph"] = time_in_graph(calls, 3 if is_long else 7)
+    return times
+
+
+def _n_and_k(text: str) -> tuple[int, int]:
     n, k = text.lower().split("x")
     return int(n), int(k)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=_layer, nargs="+", default=LAYERS, metavar="NxK")
-    parser.add_argument("--m", type=int, nargs="+", default=MS)
+    parser.add_argument("--held-out", action="store_true", help="those of benchmarks/layers.py")
+    parser.add_argument("--layers", type=_n_and_k, nargs="+", metavar="NxK")
+    parser.add_argument("--m", type=int, nargs="+", help="in place of each layer's own values")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--runs", type=int, default=21, help="of each cold timing")
-    parser.add_argument("-o", "--output", type=Path, help="a JSON file for every time")
     parser.add_argument("--data", type=Path, help="a file from benchmarks.trained")
-    parser.add_argument("--no-humming", action="store_true")
+    race.add_arguments(parser, [*_ENTRANTS])
     options = parser.parse_args()
 
-    data = trained_operands(options.data)
-    if with_humming := not options.no_humming:
-        from benchmarks.humming_peer import compile_humming
-
-        compile_humming(options.layers, options.m)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    records = [
-        record
-        for n, k in options.layers
-        for record in measure(data, n, k, options.m, options.runs, with_humming)
+    layers = HELD_OUT if options.held_out else dict.fromkeys(options.layers or LAYERS, MS)
+    if unknown := [each for each in options.layers or () if each not in layers]:
+        parser.error(f"{unknown} are not among the held-out layers")
+    offered = _OLDER_GPU if current_settings().arch and not options.entrants else _ENTRANTS
+    names = race.chosen_entrants({name: _ENTRANTS[name][1] for name in offered}, options.entrants)
+    jobs = [
+        job
+        for n, k in options.layers or layers
+        for m in options.m or layers[n, k]
+        for job in race.jobs_of(Cell(m, n, k), [n], names, options)
     ]
-    print_tables(records)
-    if options.output:
-        run = {
-            "gpu": torch.cuda.get_device_name(),
-            "torch": torch.__version__,
-            "date": date.today(),
-        }
-        rounded = [each | {key: round(each[key], 2) for key in METHODS} for each in records]
-        lines = ",\n".join(map(json.dumps, rounded))
-        options.output.write_text(
-            f'{{"run": {json.dumps(run, default=str)}, "times": [\n{lines}\n]}}\n'
-        )
+    race.require_work(jobs)
+    with tempfile.TemporaryDirectory() as folder:
+        # Humming's kernel depends on the weight's scales, so its compilers read the same data.
+        data = options.data or Path(folder, "trained.pt")
+        if not options.data:
+            torch.save(tuple(trained_operands(None)), data)
+        prepare = partial(_prepare, data)
+        race.compile_in_parallel(prepare, [job for job in jobs if "cuBLAS" not in job.name])
+        race.race(prepare, partial(_measure, options), jobs, options.output)
 
 
 if __name__ == "__main__":

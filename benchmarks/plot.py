@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import METHODS, mean_time
+from benchmarks.tables import METHODS, best_times, mean_time
 
 _BASE = "cuBLAS bf16"
 # Each line's name in the file, its label, its colour and its style.
@@ -16,6 +16,7 @@ _LINES = (
     ("gemm", "Ours, gemm (MXFP4)", "tab:green", "o-"),
     ("Humming bf16", "Humming, bf16", "tab:blue", "s:"),
     ("Humming FP8", "Humming, FP8", "tab:orange", "s:"),
+    ("Marlin", "Marlin, bf16", "tab:blue", "^--"),
 )
 _TITLES = {"cold": "One call, cold caches", "graph": "Calls in a CUDA graph"}
 
@@ -30,10 +31,14 @@ def main() -> None:
     records = saved["times"]
     ms, names = sorted({each["m"] for each in records}), {each["name"] for each in records}
     figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, method in zip(figure.subplots(1, 2, sharey=True), METHODS, strict=True):
+    methods = [method for method in METHODS if any(method in each for each in records)]
+    panels = figure.subplots(1, len(methods), sharey=True, squeeze=False)[0]
+    for axes, method in zip(panels, methods, strict=True):
+        times = best_times(records, method)
+        groups = [[cell for cell in times if cell[0] == m] for m in ms]
         for name, label, colour, style in (line for line in _LINES if line[0] in names):
             base, own = (
-                [mean_time(records, each, m, method) for m in ms] for each in (_BASE, name)
+                [mean_time(times, each, cells) for cells in groups] for each in (_BASE, name)
             )
             speeds = [first / second for first, second in zip(base, own, strict=True)]
             axes.plot(ms, speeds, style, color=colour, label=label, markersize=4)
