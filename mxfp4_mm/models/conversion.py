@@ -194,7 +194,8 @@ def _is_kept_wide(model: Any, name: str) -> bool:
 def _unwise_reason(model: Any, name: str) -> str | None:
     layer, (parent, _, own) = model.get_submodule(name), name.rpartition(".")
     siblings = {*model.get_submodule(parent)._modules}
-    if "router" in name.split(".")[-2:] or (own == "gate" and "experts" in siblings):
+    is_gate = own in ("gate", "shared_expert_gate") and "experts" in siblings
+    if is_gate or "router" in name.split(".")[-2:]:
         return "it routes tokens to experts, where a small error changes the route"
     if layer.weight.shape[isinstance(layer, nn.Linear)] < BLOCK or 0 in layer.weight.shape:
         return f"it has fewer than {BLOCK} inputs"

@@ -29,6 +29,7 @@ MODELS = {
     "falcon": SIZES,
     "mamba": SIZES,
     "mixtral": DECODER | {"num_local_experts": 2},
+    "qwen2_moe": MIXTURE | {"num_experts": 12, "shared_expert_intermediate_size": 64},
     "qwen3_moe": MIXTURE | {"num_experts": 12},
     "gpt_oss": MIXTURE | {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 1.5},
     "nemotron_h": UNGATED | {"layers_block_type": ["moe", "attention"]},
