@@ -6,6 +6,7 @@ reading gives MXFP4 activations to a weight-only checkpoint, and refuses Quark's
 
 from typing import Any
 
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors import utils as tensors_utils
@@ -75,6 +76,15 @@ class MXFP4QuarkConfig(_OursFirst, QuarkConfig):
         return checkpoint_activations(entry)
 
 
+def _name_packed_codes_for_gpt_oss() -> None:
+    """Its loader can load compressed-tensors' codes, but skips them, since it lacks their names."""
+    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+
+    suffixes = GptOssForCausalLM.hf_to_vllm_mapper.orig_to_new_suffix
+    for projection, stack in (("gate_up_proj", "w13"), ("down_proj", "w2")):
+        suffixes.setdefault(f".{projection}.weight_packed", f".{stack}_weight_packed")
+
+
 class MXFP4TensorsConfig(_OursFirst, CompressedTensorsConfig):
     codes_name = "weight_packed"
 
@@ -92,6 +102,8 @@ class MXFP4TensorsConfig(_OursFirst, CompressedTensorsConfig):
             ):
                 raise UnsupportedError(_ROTATED)
             return asked
+        if get_current_vllm_config().model_config.hf_config.model_type == "gpt_oss":
+            _name_packed_codes_for_gpt_oss()
         self._add_fused_moe_to_target_scheme_map()
         parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
         names = [f"{prefix}.0.{part}" for part in parts if part]

@@ -21,6 +21,7 @@ FOUR = SIZES | {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_
 MODELS = {
     "llama": SIZES,
     "qwen3_moe": FOUR,
+    "qwen2_moe": FOUR | {"shared_expert_intermediate_size": 64},
     "gpt_oss": SIZES | {"intermediate_size": 96, "swiglu_limit": 7.0, "sliding_window": 16},
 }
 
@@ -31,6 +32,7 @@ def rounded(x, activations):
 
 def as_vllm_names(name):
     name = re.sub(r"\b[qkv]_proj", "qkv_proj", re.sub(r"\b(gate|up)_proj", "gate_up_proj", name))
+    name = name.replace("experts._shared_experts._layer.shared_experts", "shared_expert")
     return name.removesuffix(".routed_experts").replace(".attn.", ".self_attn.")
 
 

@@ -15,8 +15,10 @@ CASES = {
     "dense-tensors-sliced": ("llama", TENSORS, {"": "bf16"}, TWO),
     "experts-tensors": ("qwen3_moe", TENSORS, {"attn": "fp8", "experts": "mxfp4"}, {}),
     "experts-quark-sliced": ("qwen3_moe", QUARK, {"": "bf16"}, TWO),
+    "shared-experts-tensors-sliced": ("qwen2_moe", TENSORS, {"": "bf16"}, TWO),
     "experts-quark-apart": ("qwen3_moe", QUARK, {"attn": "bf16", "experts": "fp8"}, APART),
     "gpt-oss-apart": ("gpt_oss", QUARK, {"experts": "bf16"}, APART),  # in gpt-oss's own format
+    "gpt-oss-tensors-apart": ("gpt_oss", TENSORS, {"": "bf16"}, APART),
     "gpt-oss-quark-sliced": ("gpt_oss", QUARK, {"": "bf16"}, TWO),
 }
 
