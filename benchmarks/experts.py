@@ -5,7 +5,6 @@ Run it as `python -m benchmarks.experts`. With `--model` it times the whole of g
 
 import argparse
 import functools
-import json
 import time
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +26,7 @@ from benchmarks.mixtures import (
 )
 from benchmarks.timing import time_in_graph
 from mxfp4_mm import MXFP4Experts, MXFP4Weight
-from mxfp4_mm.support.files import write_atomically
+from mxfp4_mm.support.files import write_json
 
 TOKENS = (1, 16, 64, 256, 1024, 4096)
 # Each entrant's format of activations, and the packages that it needs.
@@ -141,7 +140,7 @@ def main() -> None:
         )
         if job.name != "transformers" or name.startswith("gpt-oss")  # whose layer it is
     ]
-    race.require_work(jobs)
+    race.require_work(jobs, options.output)
     if options.model:
         from benchmarks.experts_model import show_model
 
@@ -150,7 +149,7 @@ def main() -> None:
         with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
             figures = run | show_model(names, "cuda")
         if options.output:
-            write_atomically(options.output, json.dumps(figures, indent=1).encode())
+            write_json(options.output, figures)
         return
     # No kernel depends on the routing.
     first = [job for job in jobs if job.cell.routing == jobs[0].cell.routing]

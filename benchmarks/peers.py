@@ -153,7 +153,7 @@ def main() -> None:
         for m in options.m or layers[n, k]
         for job in race.jobs_of(Cell(m, n, k), [n], names, options)
     ]
-    race.require_work(jobs)
+    race.require_work(jobs, options.output)
     with tempfile.TemporaryDirectory() as folder:
         # Humming's kernel depends on the weight's scales, so its compilers read the same data.
         data = options.data or Path(folder, "trained.pt")

@@ -20,6 +20,7 @@ from triton.errors import TritonError
 from benchmarks.operands import WrongResult
 from benchmarks.tables import Record, is_compared, print_tables, save
 from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.support.files import require_writable
 
 Calls = Sequence[Callable[[], torch.Tensor]]  # which follow each other in a graph
 
@@ -103,7 +104,9 @@ def jobs_of(
             yield Job(cell, name)
 
 
-def require_work(jobs: Sequence[Job]) -> None:
+def require_work(jobs: Sequence[Job], output: Path | None) -> None:
+    if output:
+        require_writable(output)
     if not jobs:
         raise SystemExit("these options leave nothing to time")
     if not torch.cuda.is_available():
@@ -114,7 +117,8 @@ def _attempt(prepare: Prepare, job: Job, is_timed: bool) -> Calls | str:
     """The calls, or why there are none. A fault of the GPU ends the run, since nothing survives."""
     try:
         calls = prepare(job, is_timed)
-        calls[0]()
+        for call in calls:  # so that no graph captures what only a first call does
+            call()
         return calls
     except _REFUSALS as error:
         return f"{type(error).__name__}: {' '.join(str(error).split()) or _place_of(error)}"[:400]
@@ -138,7 +142,7 @@ def _compile(prepare: Prepare, job: Job) -> None:
 
 
 def compile_in_parallel(prepare: Prepare, jobs: Sequence[Job]) -> None:
-    """Fill the compilers' caches on disk. The driver builds Marlin's PTX once for all shapes."""
+    """Fill the compilers' caches on disk. The driver builds Marlin's PTX once, for all shapes."""
     start = time.monotonic()
     marlin = [job for job in jobs if job.name == "Marlin"]
     jobs = [*marlin[:1], *(job for job in jobs if job not in marlin)]
