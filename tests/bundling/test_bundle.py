@@ -94,6 +94,7 @@ def test_only_an_untouched_bundle_is_replaced_unasked(cli, tmp_path, monkeypatch
 CK = "a4w4_blockscale_256x32x128x128_16x16_intrawave_v3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "row", "message"),
     [
@@ -126,6 +127,7 @@ def test_a_tuned_configuration_that_cannot_fit_is_refused(cli, tmp_path):
     assert code == 2 and "bytes of LDS" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -205,6 +207,7 @@ def test_a_bundle_holds_what_its_settings_reach(strategy, backend, present, abse
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fused", "auto"])
 def test_a_bundle_launches_the_code_that_was_emulated(monkeypatch, tmp_path, strategy):
     emulated = pytest.importorskip("tests.backends.triton.test_emulated_code")

@@ -91,6 +91,7 @@ def test_a_package_with_relative_imports(tmp_path, monkeypatch):
     assert "# ---- pack.parts ----" in run_bundle(tmp_path, monkeypatch, "mine")
 
 
+@pytest.mark.slow
 def test_the_example_keeps_its_kernel_and_compiles_for_gfx950(tmp_path, monkeypatch):
     emulated = pytest.importorskip("tests.backends.triton.test_emulated_code")
     if sys.modules["triton"].__version__ != "3.6.0":

@@ -71,6 +71,7 @@ def test_other_tiles_never_get_tritons_software_product(problem, config):
         assert "dot_scaled" not in each.compiled.asm["ttir"]
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
 def test_the_operands_of_the_scaled_product_are_right(interpreter, target, activations):  # noqa: F811

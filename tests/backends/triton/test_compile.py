@@ -60,6 +60,7 @@ def test_task_shapes_use_the_hardware_and_do_not_spill(shape):
     assert report["spills"] == 0
 
 
+@pytest.mark.slow
 @leaderboard_triton
 @pytest.mark.parametrize("shape", RANK_8, ids=str)
 def test_no_more_instructions_or_launches_than_rank_8(shape):
@@ -101,6 +102,7 @@ def test_a_new_m_needs_no_new_kernel():
     assert len({each.compiled.hash for own in launches for each in own}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_86", "gfx942"])
 @pytest.mark.parametrize(
     ("shape", "tile"),

@@ -12,6 +12,7 @@ gives wrong results, and no error, until these are corrected:
 - Integer addition, subtraction and SDWA ignore `clamp`. SDWA's `abs` and `neg` miss an f16's sign.
 - `v_pk_{add,mul,fma}_f32` and `v_pk_mov_b32` misread a pair of scalar registers, and the last
   chooses its high word by `op_sel_hi` where it should by `op_sel`.
+- `v_pk_mul_f16` reads an inline constant as the bits of an f32. Triton 3.9 emits that for gfx942.
 - A buffer load to LDS skips lanes that are out of range. Triton 3.9 relies on their zeros.
 """
 
@@ -54,10 +55,6 @@ CASES = [
     *(("gfx950", "fused", RAGGED, option) for option in (None, *OPTIONS)),
     ("gfx950", "asm", RAGGED, None),
     ("gfx950", "default", Shape(300, 1008, 256), None),
-    ("gfx942", "fused", Shape(16, 2112, 7168), None),
-    ("gfx942", "fused", RAGGED, None),
-    ("gfx942", "asm", RAGGED, None),
-    ("gfx942", "default", Shape(300, 1008, 256), None),
 ]
 # One for each tile that large problems get.
 LARGE = [(128, 2112, 7168), (32, 28672, 4096), (256, 2880, 2880), (512, 2880, 2880)]
@@ -71,7 +68,14 @@ CASES += [
 ]
 OPTIONS["largest"] = default_fused_config(Shape(4096, 8192, 8192), ARCHITECTURES["gfx942"])
 CASES += [
-    pytest.param(("gfx942", "fused", Shape(131, 176, 1856), "largest"), marks=pytest.mark.slow)
+    pytest.param(("gfx942", *case), marks=pytest.mark.slow)
+    for case in (
+        ("fused", Shape(16, 2112, 7168), None),
+        ("fused", RAGGED, None),
+        ("fused", Shape(131, 176, 1856), "largest"),
+        ("asm", RAGGED, None),
+        ("default", Shape(300, 1008, 256), None),
+    )
 ]
 # M, N, K, the dtype and the ends of a stack. The first is long enough for a split.
 LINEARS = [

@@ -36,6 +36,7 @@ def assert_rounded_once(result, exact, slack):
     assert not ((result.double() - exact).abs() > allowed).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "choices", "experts", "width", "dtype"),
     [

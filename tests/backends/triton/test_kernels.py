@@ -200,6 +200,7 @@ def test_quantize_matches_aiter(run, golden):
     assert_exact(scales, shuffle_scales(scale))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [every_bf16, lambda: non_finite()[0][0]], ids=["all", "ragged"])
 def test_quantize_matches_the_format(run, make):
     a = make()
@@ -220,6 +221,7 @@ def quantize_as_for_aiter(a):
     return quantize_for_aiter(a, rounding_in_aiters_place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 32, 33, 256, 257])
 def test_the_launch_for_aiter_shuffles_and_pads_its_scales(run, m):
     a = operands(Shape(m, 16, 512))[0]
@@ -229,6 +231,7 @@ def test_the_launch_for_aiter_shuffles_and_pads_its_scales(run, m):
     assert_exact(scales, shuffle_scales(expected_scales))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_is_exact_and_confines_nan_to_its_row(run, option):
     inputs, bad_rows = non_finite()
@@ -254,6 +257,7 @@ def test_default_settings(run, shape):
     assert_exact(run(fused, None, *inputs), exact_gemm(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", [None, (32, 128), (64, 128), (224, 256)], ids=str)
 def test_two_stage(run, tile):
     inputs, _ = non_finite()
@@ -266,6 +270,7 @@ def test_golden_products(interpreter, golden):
         torch.testing.assert_close(out, case["C"], rtol=0.01, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_task_shape_with_constant_m(interpreter):
     shape = Shape(4, 2880, 512)
     inputs = operands(shape)
