@@ -123,14 +123,13 @@ def test_it_catches_the_miscompiled_loop_when_that_is_put_back(new_process, monk
 
 @pytest.mark.gpu
 def test_it_catches_a_wrong_triton_kernel(new_process, monkeypatch):
-    from mxfp4_mm.backends.triton import experts, launch
-    from mxfp4_mm.backends.triton import linear as linear_launches
+    from mxfp4_mm.backends.triton import experts, launch, tiling
 
     def with_wrong_value(name, change):
         return lambda *given, **named: launch.launch(*change(given), **named | name)
 
     monkeypatch.setenv("MXFP4_BACKEND", "triton")
-    monkeypatch.setattr(linear_launches, "launch", with_wrong_value({"QUANTIZE": True}, tuple))
+    monkeypatch.setattr(tiling, "launch", with_wrong_value({"QUANTIZE": True}, tuple))
     x, w, _ = case(3, 41, 160)
     with pytest.raises(UnsupportedError, match=r"mxfp4_linear_kernel, as Triton 3\."):
         linear(x.cuda(), MXFP4Weight.from_float(w).to("cuda"))
