@@ -263,6 +263,13 @@ def test_gradients_and_function_transforms():
     assert bias.grad.tolist() == [4] * 24
 
 
+def test_a_result_that_has_a_gradient_can_be_written_into():
+    x, w, _ = case(6, 5, 64, torch.float32)
+    x, weight = x.view(2, 3, 64).requires_grad_(), MXFP4Weight.from_float(w)
+    linear(x, weight).mul_(2).sum().backward()
+    assert_close(x.grad, 2 * exact_rounding(w, "mxfp4").sum(0).expand(2, 3, -1))
+
+
 def test_the_gradients_of_a_stack():
     x, w, bias = case(6, 8, 32, torch.float32, experts=(3,))
     ends, values = torch.tensor([2, 2, 5], dtype=torch.int32), exact_rounding(w, "mxfp4").float()

@@ -14,7 +14,13 @@ from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import dequantize, require_tensor
 from mxfp4_mm.layouts import unshuffle_padded
 from mxfp4_mm.ops import expand  # noqa: F401  (which gives `dequantize` its kernel)
-from mxfp4_mm.ops.transforms import batching_rule, is_observed, is_transformed, run_directly
+from mxfp4_mm.ops.transforms import (
+    batching_rule,
+    is_observed,
+    is_traced,
+    is_transformed,
+    run_directly,
+)
 from mxfp4_mm.problem import Plan, require_activations
 from mxfp4_mm.runtime.adapters import group_of_rows
 from mxfp4_mm.runtime.binding import Binding, find
@@ -30,8 +36,7 @@ def _with_layout(codes: Tensor) -> tuple[Tensor, str]:
     return codes, "standard"
 
 
-@torch.library.custom_op("mxfp4_mm::linear", mutates_args=())
-def linear_op(
+def _linear(
     x: Tensor,
     codes: Tensor,
     scales: Tensor,
@@ -42,7 +47,11 @@ def linear_op(
     codes, layout = _with_layout(codes)
     binding = find((x.shape[-1], activations, layout, None), x, codes, scales, bias, ends)
     with capture_permission(False):  # see `gemm_op`
-        return binding.run(x, codes, scales, bias, None, ends)
+        # Autograd would forbid writing into a result that is a view.
+        return binding.run(x, codes, scales, bias, None, ends).detach()
+
+
+linear_op = torch.library.custom_op("mxfp4_mm::linear", _linear, mutates_args=())
 
 
 @linear_op.register_fake
@@ -50,9 +59,7 @@ def _(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, ends: Any, activation
     return x.new_empty((*x.shape[:-1], 16 * codes.shape[0] if codes.ndim == 4 else codes.shape[-2]))
 
 
-# An operator, so that the compiler does not trace the decoding.
-@torch.library.custom_op("mxfp4_mm::linear_backward", mutates_args=())
-def _backward_op(
+def _gradient_of_x(
     gradient: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None, k: int
 ) -> Tensor:
     """`gradient @ weight`, with one matrix at a time expanded for the vendor's BLAS."""
@@ -79,6 +86,10 @@ def _backward_op(
     return result
 
 
+# An operator, so that the compiler does not trace the decoding.
+_backward_op = torch.library.custom_op("mxfp4_mm::linear_backward", _gradient_of_x, mutates_args=())
+
+
 @_backward_op.register_fake
 def _(gradient: Tensor, codes: Tensor, scales: Tensor, ends: Any, k: int) -> Tensor:
     return gradient.new_empty((*gradient.shape[:-1], k))
@@ -93,7 +104,8 @@ def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The rounding of x counts as the identity. The weight gets no gradient."""
     codes, scales, ends = ctx.saved_tensors
-    of_x = _backward_op(gradient, codes, scales, ends, ctx.k) if ctx.needs_input_grad[0] else None
+    times = _backward_op if is_observed(gradient, codes, scales, ends) else _gradient_of_x
+    of_x = times(gradient, codes, scales, ends, ctx.k) if ctx.needs_input_grad[0] else None
     of_bias = None
     if ctx.bias_dtype is not None and ctx.needs_input_grad[3]:
         rows = gradient.reshape(-1, gradient.shape[-1]).to(ctx.bias_dtype)
@@ -118,6 +130,17 @@ linear_op.register_autograd(_backward, setup_context=_keep_weight)
 linear_op.register_vmap(batching_rule(linear_op, lambda *operands: operands[4] is None))
 _backward_op.register_autograd(_second_order, setup_context=_keep_for_second_order)
 _backward_op.register_vmap(batching_rule(_backward_op, lambda *operands: operands[3] is None))
+
+
+class _Eager(torch.autograd.Function):
+    """`linear_op` without torch's dispatcher, which takes longer than a small step's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Tensor:  # type: ignore[override]
+        _keep_weight(ctx, operands, result := _linear(*operands))
+        return result
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 class _Transformable(torch.autograd.Function):
@@ -157,7 +180,8 @@ def apply_linear(
         return result
     check_linear(x, codes, scales, bias, ends, k, layout)
     codes = codes if n is None else codes.reshape(n // 16, -1, 16, 16)
-    call = _Transformable.apply if is_transformed() else linear_op
+    call = linear_op if is_traced(x, codes, scales, bias, ends) else _Eager.apply
+    call = _Transformable.apply if is_transformed() else call
     return call(x, codes, scales, bias, ends, require_activations(activations))
 
 

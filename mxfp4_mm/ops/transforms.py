@@ -12,18 +12,23 @@ from mxfp4_mm.support.internals import in_function_transform, in_mode
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_observed(*tensors: torch.Tensor | None) -> bool:
-    """Whether torch must see the call. If not, skipping its dispatcher saves host time."""
+def is_traced(*tensors: torch.Tensor | None) -> bool:
+    """Whether a compiler, a mode, a transform or a subclass must see the call's operator."""
     if torch.compiler.is_compiling():
         return True
     for each in tensors:
-        if each is not None and (
-            type(each) not in _PLAIN
-            or (each.requires_grad and torch.is_grad_enabled())
-            or each.is_meta
-        ):
+        if each is not None and (type(each) not in _PLAIN or each.is_meta):
             return True
     return in_mode() or in_function_transform() or torch.jit.is_tracing()
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def is_observed(*tensors: torch.Tensor | None) -> bool:
+    """Whether torch must see the call. If not, skipping its dispatcher saves host time."""
+    return is_traced(*tensors) or needs_gradient(*tensors)
 
 
 def run_directly(
