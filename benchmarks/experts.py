@@ -103,7 +103,7 @@ class Layer:
                 how = _ENTRANTS[job.name][0], job.name != "torch"
                 if (case := (job.cell, turn, *how)) not in self._expected:
                     self._expected[case] = Expected(weights, routed, *how)
-                self._expected[case].require(calls[turn]())
+                self._expected[case].require(calls[turn](), job.name)
         return calls
 
 

@@ -18,8 +18,9 @@ _GATES = {"silu": Swiglu(), "swigluoai": Swiglu(1.702, 7.0, 1.0, interleaved=Tru
 # An expert's popularity falls as this power of its rank.
 ROUTINGS = {"even": 0, "skewed": 1}
 # The error allowed, as a share of the result's norm. FP8 is judged against inputs that are not
-# rounded, because libraries round them in different ways. Humming adds partial sums in bf16.
-_ERRORS = {"bf16": 0.015, "fp8": 0.08, "mxfp4": 0.04}
+# rounded, because libraries round them in different ways.
+_ERRORS = {"bf16": 0.01, "fp8": 0.08, "mxfp4": 0.04}
+_HUMMING_ERROR = 0.015  # since it adds partial sums in bf16
 
 
 class Mixture(NamedTuple):
@@ -113,5 +114,6 @@ class Expected:
             share = (shares * (index == expert)).sum(1, keepdim=True)
             self._y += share * product(gated, weights.down, expert)
 
-    def require(self, result: Tensor) -> None:
-        require_close(result[self._some], self._y, self._error, "the result")
+    def require(self, result: Tensor, name: str) -> None:
+        error = max(self._error, _HUMMING_ERROR * name.startswith("Humming"))
+        require_close(result[self._some], self._y, error, "the result")
