@@ -1,9 +1,12 @@
 """The configurations and the shapes that `benchmarks.sweep` times."""
 
+from benchmarks.layers import HELD_OUT
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
+from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE
 from mxfp4_mm.problem import TASK_OPERATION, Operation, Problem, Settings
 from mxfp4_mm.shapes import BENCHMARK_SHAPES, TASK_SHAPES, Shape
 from mxfp4_mm.target import Target
@@ -78,11 +81,19 @@ _SIXTEEN_BITS = [
     TiledConfig(16, 128, step=256),
     *_tall_tiles(16),
     TiledConfig(96, 256, slabs=2),
+    *(TiledConfig(m, 128) for m in (160, 192, 224, 256)),
+    *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),
+    StreamKConfig(16, 256, step=256),
+    *(StreamKConfig(m, n) for m in (48, 64, 96, 128) for n in (128, 192)),
+    *(StreamKConfig(m, 128, multicast=both) for m in (192, 256) for both in (1, 2)),
 ]
 _FP8_ONLY = [
     *(TiledConfig(64, 64, 8, teams=2, split=s, step=256) for s in (2, 1)),
     *(TiledConfig(64, 128, 8, split=s, step=256) for s in (2, 1)),
     TiledConfig(64, 256, 8, slabs=2, step=256),
+    *(TiledConfig(m, 128, 8) for m in (160, 224, 256)),
+    *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64, 96, 128)),
+    *(StreamKConfig(m, 128, 8, multicast=2) for m in (192, 256)),
 ]
 _STANDARD: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
@@ -105,14 +116,14 @@ _GROUPED_FP8 = [
 
 # MXFP4 activations get no 8-bit tiles. A trained model's do not fit int8, and would only pay for
 # the attempt.
-CANDIDATES: dict[str, list[CudaConfig]] = {
+_HOPPER: dict[str, list[CudaConfig]] = {
     "task": [
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
         *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
         *_SIXTEEN_BITS,
         # More heights, so that some tile fills the last wave.
         *(TiledConfig(m, 128, multicast=2) for m in (208, 240)),
-        *(TiledConfig(m, 128) for m in (144, 152, 160, 176, 192, 208, 224, 256)),
+        *(TiledConfig(m, 128) for m in (144, 152, 176, 208)),
         *(TiledConfig(m, 192) for m in (128, 144)),
         TiledConfig(128, 256, slabs=2),
     ],
@@ -123,6 +134,32 @@ CANDIDATES: dict[str, list[CudaConfig]] = {
     "grouped fp8": [*_GROUPED, *_GROUPED_FP8],
     "grouped mxfp4": _GROUPED,
 }
+
+# Without wgmma a warp reads x from shared memory itself, so two slabs halve those reads.
+_MMA_TILES = (
+    *((m, 128) for m in (16, 32, 48, 64, 96, 128)),
+    *((m, 256) for m in (16, 32)),
+    *((m, 256, 16, 2) for m in (16, 32, 48, 64)),
+    (64, 128, 16, 2),
+)
+_MMA: list[CudaConfig] = [
+    *(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:-1]),
+    *(StreamKConfig(*fields) for fields in _MMA_TILES),
+    *(TiledConfig(m, 64, teams=2, step=256) for m in (32, 64)),
+    *(TiledConfig(m, 128, slabs=2, teams=2, step=256) for m in (32, 64)),
+]
+_MMA_WIDE = [DirectConfig(16, 32, 16), DirectConfig(32, 32, 8)]  # which spill if they quantize
+_MMA_GROUPED = [*_GROUPED[:4], *(TiledConfig(*fields) for fields in _MMA_TILES)]
+MODES = tuple(_HOPPER)
+
+
+def candidates_of(mode: str, target: Target) -> list[CudaConfig]:
+    if target.capabilities.warpgroup_matrix:
+        return _HOPPER[mode]
+    if mode == "task":
+        return []
+    return _MMA_GROUPED if "grouped" in mode else [*_MMA, *_MMA_WIDE * (mode != "mxfp4")]
+
 
 _LARGE = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
 # N and K, with their values of M: layers of common models, and some far from them.
@@ -178,10 +215,18 @@ def cells_of(mode: str, target: Target) -> list[Problem]:
             for rows in _ROWS_AN_EXPERT
         ]
     operation = TASK_OPERATION if mode == "task" else Operation(mode, layout="standard")
-    shapes = SHAPES | _TALL if mode == "task" else SHAPES
+    shapes = (SHAPES | _TALL if mode == "task" else SHAPES) | HELD_OUT
     return [
-        Problem(Shape(m, *nk), target, settings, operation) for nk in shapes for m in shapes[nk]
+        Problem(Shape(m, n, k), target, settings, operation)
+        for (n, k), ms in shapes.items()
+        for m in ms
+        if mode != "task" or not (n % N_MULTIPLE or k % K_MULTIPLE)
     ]
+
+
+def is_held_out(problem: Problem) -> bool:
+    """Whether it only judges the model, and has no part in setting it."""
+    return problem.shape[1:] in HELD_OUT and not problem.operation.grouped
 
 
 def is_benchmark(problem: Problem) -> bool:

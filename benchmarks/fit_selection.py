@@ -1,177 +1,175 @@
-"""Fit the heuristic's estimates to the times of `benchmarks.sweep`, and write a file of `tuned/`.
+"""Set the model's rates from the times of `benchmarks.sweep`, and write the GPU's file in `tuned/`.
 
-Modes that the sweep left out stay as they are. This needs no GPU.
+Modes that the sweep left out keep their variants. This needs no GPU.
 """
 
 import argparse
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.candidates import CANDIDATES, is_benchmark
+from benchmarks.candidates import MODES, candidates_of, is_benchmark, is_held_out
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.heuristic import (
     CONFIGS,
-    TUNED_FOLDER,
     choice_m,
-    costs_of,
+    fit_for,
     is_eligible,
     mode_of,
+    tuned_file,
 )
+from mxfp4_mm.backends.cuda.model import Rates
 from mxfp4_mm.problem import Operation, Problem, Settings, Shape, Target
 from mxfp4_mm.support.files import write_atomically
 
-# A variant is dropped if that slows the geometric mean of the estimates' choices by less than the
-# first, and leaves every shape a variant within the second of its best.
-_MEAN_LOSS, _WORST_LOSS = 0.002, 0.06
-# A measured winner is listed if it beats the estimates' choice by this much.
-_WINNING_MARGIN = 0.03
+# A variant is dropped if that slows the geometric mean of the model's choices by less than the
+# first, and no shape by more than the second.
+_MEAN_LOSS, _WORST_LOSS = 0.001, 0.05
 # Microseconds that are added for each launch, which stand for its cost on the host.
 _LAUNCH = 0.5
-# M = 1 counts this many times.
-_EMPHASIS = 5
+# Errors beyond this share count less than their squares, and rates that nothing shows stay put.
+_USUAL_ERROR, _DAMPING = 0.05, 0.05
 
-Times = dict[CudaConfig, dict[Problem, float]]
+Times = dict[Problem, dict[CudaConfig, float]]
 
 
-def read_sweep(path: Path) -> tuple[dict, dict[str, Times], Times]:
-    """The run's header, each mode's means of cold and graph times, and the task's scored times."""
+def read_sweep(path: Path) -> tuple[Target, Times, Times]:
+    """The GPU, the means of cold and graph times, and the task's scored times."""
     header, *records = map(json.loads, path.read_text().splitlines())
-    target, settings = (
-        Target(torch.device("cuda"), header["gpu"], "sm_90", header["sms"]),
-        Settings(),
-    )
-    known = {(mode, repr(config)): config for mode in CANDIDATES for config in CANDIDATES[mode]}
-    times: dict[str, Times] = defaultdict(lambda: defaultdict(dict))
+    target = Target(torch.device("cuda"), header["gpu"], header["arch"], header["sms"])
+    known = {repr(config): config for mode in MODES for config in candidates_of(mode, target)}
+    times: Times = defaultdict(dict)
     scored: Times = defaultdict(dict)
+    settings = Settings()
     for record in records:
         operation = Operation(**record.get("operation", {}))
         problem = Problem(Shape(*map(record.get, "mnk")), target, settings, operation)
-        config = known.get((mode_of(operation), record["config"]))
-        if config and is_eligible(config, problem):
-            time = (record["cold"] + record["graph"]) / 2 + _LAUNCH * len(config.builds(problem))
-            times[mode_of(operation)][config][problem] = time
+        if (config := known.get(record["config"])) and is_eligible(config, problem):
+            launches = len(config.builds(problem))
+            times[problem][config] = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
             if is_benchmark(problem):
-                scored[config][problem] = record["cold"]
-    return header, times, scored
+                scored[problem][config] = record["cold"]
+    return target, times, scored
 
 
 def _as_chosen(problem: Problem) -> Problem:
     return problem.at(choice_m(problem.shape.m, problem.operation.stacked))
 
 
-def nonnegative_fit(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Least squares with no negative weight, by exact steps along one weight at a time."""
-    gram, moments = rows.T @ rows, rows.T @ targets
-    weights = np.zeros(len(gram))
-    for _ in range(3000):
-        for i in np.flatnonzero(gram.diagonal()):
-            weights[i] = max(0, weights[i] + (moments[i] - gram[i] @ weights) / gram[i, i])
-    return weights
+def fit_rates(times: Times, start: Rates, rounds: int = 8) -> Rates:
+    """By Gauss-Newton on logarithms. Errors count most where a variant is close to the best."""
+    cases = [(_as_chosen(problem), config) for problem, own in times.items() for config in own]
+    measured = np.array([time for own in times.values() for time in own.values()])
+    best = np.array([min(own.values()) for own in times.values() for _ in own])
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        rates = Rates(*np.exp(logs).tolist())
+        return np.log([config.estimate(problem, rates) for problem, config in cases] / measured)
+
+    logs, nudge = np.log(start), 0.02
+    for _ in range(rounds):
+        now = errors(logs)
+        slopes = np.stack([errors(logs + nudge * unit) - now for unit in np.eye(len(logs))]) / nudge
+        weights = np.maximum((best / measured) ** 6, 0.01) / np.hypot(1, now / _USUAL_ERROR)
+        normal = slopes * weights @ slopes.T + _DAMPING * np.eye(len(logs))
+        logs -= np.linalg.solve(normal, slopes * weights @ now).clip(-0.3, 0.3)
+    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
 
 
-class ModeFit:
+class Choices:
     """One mode's measured and estimated times, as matrices of variants by shapes."""
 
-    def __init__(self, times: Times, scored: Times) -> None:
-        self.configs = list(times)
-        self.shapes = list(dict.fromkeys(shape for own in times.values() for shape in own))
-        self.measured = np.array(
-            [[own.get(s, np.inf) for s in self.shapes] for own in times.values()]
+    def __init__(self, times: Times, configs: Sequence[CudaConfig], rates: Rates) -> None:
+        self.measured = np.array([[own.get(c, np.inf) for own in times.values()] for c in configs])
+        self.estimated = np.array(
+            [[c.estimate(_as_chosen(problem), rates) for problem in times] for c in configs]
         )
-        self.best = self.measured.min(axis=0)
-        self.counts = np.array([_EMPHASIS if each.shape.m == 1 else 1 for each in self.shapes])
-        # Winners are chosen by these times, and must win by these margins.
-        self.decisive, self.margins = self.measured.copy(), _WINNING_MARGIN / self.counts
-        for column, cell in enumerate(self.shapes):
-            if is_benchmark(cell):
-                self.decisive[:, column] = [scored[c].get(cell, np.inf) for c in self.configs]
-                self.margins[column] = 0
-        self.estimated = np.full_like(self.measured, np.inf)
-        self.weights = [self._fit(index) for index in range(len(self.configs))]
-
-    def _fit(self, index: int) -> dict[str, float]:
-        """Errors are relative, and count most where the variant is close to the best."""
-        timed = np.isfinite(self.measured[index])
-        config, measured = self.configs[index], self.measured[index, timed]
-        cells = (cell for cell, is_timed in zip(self.shapes, timed, strict=True) if is_timed)
-        named = [costs_of(config, _as_chosen(cell)) for cell in cells]
-        costs = np.array([[*each.values()] for each in named])
-        closeness = np.maximum((self.best[timed] / measured) ** 3, 0.1)
-        importance = self.counts[timed] * closeness / measured
-        weights = nonnegative_fit(costs * importance[:, None], measured * importance)
-        weights = np.array([float(f"{weight:.3g}") for weight in weights.round(4)])
-        self.estimated[index, timed] = costs @ weights
-        return {name: each for name, each in zip(named[0], weights.tolist(), strict=True) if each}
-
-    def chosen(self, kept: list[int]) -> np.ndarray:
-        return np.array(kept)[self.estimated[kept].argmin(axis=0)]
+        self.estimated[np.isinf(self.measured)] = np.inf
 
     def losses(self, kept: list[int]) -> np.ndarray:
-        """For each shape, the logarithm of the estimates' choice's time over the best one's."""
-        return np.log(self.measured[self.chosen(kept), range(len(self.shapes))] / self.best)
+        """For each shape, the logarithm of the time of the model's choice over the best one's."""
+        chosen = np.array(kept)[self.estimated[kept].argmin(axis=0)]
+        return np.log(self.measured[chosen, range(len(chosen))] / self.measured.min(axis=0))
 
-    def prune(self) -> list[int]:
+    def prune(self, needed: list[int]) -> list[int]:
         """The variants that are worth compiling."""
-        kept = list(range(len(self.configs)))
-        limits = self.decisive.min(axis=0) * (1 + self.margins * _WORST_LOSS / _WINNING_MARGIN)
+        kept = list(range(len(self.measured)))
+        limits = np.maximum(self.losses(kept), _WORST_LOSS)
         while True:
             before, harms = self.losses(kept), {}
-            for index in kept:
-                others = [i for i in kept if i != index]
-                harm = (self.counts * (self.losses(others) - before)).mean()
-                if harm < _MEAN_LOSS and (self.decisive[others].min(axis=0) <= limits).all():
+            for index in (each for each in kept if each not in needed and len(kept) > 1):
+                after = self.losses([each for each in kept if each != index])
+                if (harm := (after - before).mean()) < _MEAN_LOSS and (after <= limits).all():
                     harms[index] = harm
             if not harms:
                 return kept
             kept.remove(min(harms, key=harms.__getitem__))
 
-    def winners(self, kept: list[int]) -> Iterator[tuple[Problem, CudaConfig]]:
-        for column, chosen in enumerate(self.chosen(kept)):
-            times = self.decisive[:, column]
-            best = min(kept, key=times.__getitem__)
-            if times[chosen] > times[best] * (1 + self.margins[column]):
-                yield self.shapes[column], self.configs[best]
 
-
-def _fit_mode(mode: str, fit: ModeFit) -> Iterator[dict]:
-    kept = fit.prune()
-    losses = fit.losses(kept)
-    print(
-        f"{mode}: {len(kept)} variants; on {len(losses)} shapes the estimates' choice is "
-        f"{np.expm1(losses.mean()):.1%} slower than the best candidate in geometric mean, "
-        f"and at worst {np.expm1(losses.max()):.0%}"
+def choose_variants(
+    mode: str, times: Times, rates: Rates, winners: Sequence[CudaConfig]
+) -> list[CudaConfig]:
+    """It prints how well the model then chooses."""
+    configs = list(dict.fromkeys(config for own in times.values() for config in own))
+    fitted = {problem: own for problem, own in times.items() if not is_held_out(problem)}
+    kept = Choices(fitted, configs, rates).prune([*map(configs.index, winners)])
+    losses, held_out = (
+        Choices(times, configs, rates).losses(kept),
+        np.array([*map(is_held_out, times)]),
     )
-    winners = list(fit.winners(kept))
-    for index in kept:
-        config = fit.configs[index]
-        wins = [[*_as_chosen(p).shape, p.operation.stacked] for p, won in winners if won == config]
-        if wins or index in fit.chosen(kept):
-            kernel = next(name for name, kind in CONFIGS.items() if kind is type(config))
-            entry = {"mode": mode, "kernel": kernel, "config": asdict(config)}  # type: ignore[call-overload]
-            yield entry | {"weights": fit.weights[index], "wins": wins}
+    for name, own in (("fitted", losses[~held_out]), ("held-out", losses[held_out])):
+        if len(own):
+            print(
+                f"{mode}, {len(kept)} variants, {len(own)} {name} shapes: the choice is "
+                f"{np.expm1(own.mean()):.1%} slower than the best candidate in geometric mean, "
+                f"and at worst {np.expm1(own.max()):.0%}"
+            )
+    return [configs[index] for index in kept]
+
+
+def write_fit(
+    path: Path, target: Target, rates: Rates, variants: dict[str, list[CudaConfig]],
+    winners: dict[tuple[int, ...], CudaConfig],
+) -> None:  # fmt: skip
+    entries = []
+    for config in dict.fromkeys(config for own in variants.values() for config in own):
+        kernel = next(name for name, kind in CONFIGS.items() if kind is type(config))
+        entry: dict[str, Any] = {"kernel": kernel, "config": asdict(config)}  # type: ignore[call-overload]
+        entry["modes"] = [mode for mode, own in variants.items() if config in own]
+        if wins := [shape for shape, winner in winners.items() if winner == config]:
+            entry["wins"] = wins
+        entries.append(json.dumps(entry))
+    head = {"gpu": target.name, "sms": target.compute_units, "rates": rates._asdict()}
+    lines = ",\n".join(sorted(entries))
+    write_atomically(
+        path, f'{json.dumps(head, indent=0)[:-2]},\n"variants": [\n{lines}\n]}}\n'.encode()
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", type=Path)
-    parser.add_argument("-o", "--output", type=Path, default=TUNED_FOLDER / "h100.json")
+    parser.add_argument("-o", "--output", type=Path, help="by default, the file that the GPU reads")
     options = parser.parse_args()
 
-    header, times, scored = read_sweep(options.sweep)
-    old = json.loads((TUNED_FOLDER / "h100.json").read_text())["variants"]
-    entries = [entry for mode in times for entry in _fit_mode(mode, ModeFit(times[mode], scored))]
-    lines = ",\n".join(
-        map(json.dumps, entries + [each for each in old if each["mode"] not in times])
-    )
-    write_atomically(
-        options.output, f'{json.dumps(header)[:-1]}, "variants": [\n{lines}\n]}}\n'.encode()
-    )
+    target, times, scored = read_sweep(options.sweep)
+    fitted = {problem: own for problem, own in times.items() if not is_held_out(problem)}
+    rates = fit_rates(fitted, (old := fit_for(target, "task")).rates)
+    winners = old.winners | {
+        _as_chosen(problem).shape: min(own, key=own.__getitem__) for problem, own in scored.items()
+    }
+    variants = {mode: fit_for(target, mode).variants for mode in MODES}
+    for mode in MODES:
+        if own := {p: each for p, each in times.items() if mode_of(p.operation) == mode}:
+            needed = [*winners.values()] if mode == "task" else []
+            variants[mode] = choose_variants(mode, own, rates, needed)
+    write_fit(options.output or tuned_file(target), target, rates, variants, winners)
 
 
 if __name__ == "__main__":

@@ -11,22 +11,25 @@ from typing import Any
 
 import torch
 
-from benchmarks.candidates import CANDIDATES, cells_of, is_benchmark
+from benchmarks.candidates import MODES, candidates_of, cells_of, is_benchmark
 from benchmarks.operands import Expected, random_rows, random_weight
 from benchmarks.timing import time_in_graph, time_quickly_cold
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.driver import launcher, load_kernels
-from mxfp4_mm.backends.cuda.heuristic import ROUTING_SPREAD, is_eligible, mode_of
+from mxfp4_mm.backends.cuda.heuristic import is_eligible, mode_of
+from mxfp4_mm.backends.cuda.model import ROUTING_SPREAD
 from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.problem import TASK_OPERATION, Problem
-from mxfp4_mm.target import target_of
+from mxfp4_mm.runtime.machine import default_device, target_under
+from mxfp4_mm.runtime.variables import current_settings
 
 # For each call of a graph: the codes, the scales, and the address of a stack's ends or 0.
 Inputs = Sequence[tuple[torch.Tensor, torch.Tensor, int]]
 
 
 def _eligible(problem: Problem) -> list[CudaConfig]:
-    return [each for each in CANDIDATES[mode_of(problem.operation)] if is_eligible(each, problem)]
+    candidates = candidates_of(mode_of(problem.operation), problem.target)
+    return [each for each in candidates if is_eligible(each, problem)]
 
 
 def _time_cell(
@@ -100,18 +103,26 @@ def _sweep_stack(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a file of JSON lines")
-    parser.add_argument("--modes", nargs="+", choices=list(CANDIDATES), default=list(CANDIDATES))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     options = parser.parse_args()
 
-    target = target_of(torch.device("cuda", torch.cuda.current_device()))
-    cells = [problem for mode in options.modes for problem in cells_of(mode, target)]
+    target = target_under(current_settings(), default_device())
+    cells = [
+        problem
+        for mode in options.modes
+        for problem in cells_of(mode, target)
+        if _eligible(problem)
+    ]
     builds = (
         b for p in cells for config in _eligible(p) for b in config.for_k(p.shape.k).builds(p)
     )
     load_kernels(builds, target.device.index, None)
     torch.cuda.set_stream(torch.cuda.Stream())
     with options.output.open("w", buffering=1) as file:
-        print(json.dumps({"gpu": target.name, "sms": target.compute_units}), file=file)
+        print(
+            json.dumps({"gpu": target.name, "arch": target.arch, "sms": target.compute_units}),
+            file=file,
+        )
         for first, own in itertools.groupby(cells, lambda problem: problem.at(1)):
             for record in (_sweep_stack if first.operation.grouped else _sweep_matrix)([*own]):
                 print(json.dumps(record), file=file)

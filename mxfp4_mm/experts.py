@@ -1,7 +1,6 @@
 """The experts of a mixture, as one layer with stacks of MXFP4 weights."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import require_tensor
 from mxfp4_mm.layer import autocast_input
 from mxfp4_mm.ops.linear import apply_linear
-from mxfp4_mm.ops.moe import precompile_routing, sort_rows, sum_rows
+from mxfp4_mm.ops.moe import gated_rows, precompile_routing, sort_rows, sum_rows, takes_kernels
 from mxfp4_mm.problem import Problem, require_activations
 from mxfp4_mm.routing import Swiglu
+from mxfp4_mm.runtime.dispatch import precompile_problems
 from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import MAX_ELEMENTS
 from mxfp4_mm.support.internals import any_autocast
@@ -108,13 +108,22 @@ class MXFP4Experts(nn.Module):
                 f"got {index.device} and {weights.device}"
             )
 
-    def _mix(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def _first_half(self, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows for the second product, their ends, and each choice's row."""
+        up = self._operands(0)
+        if type(self.act_fn) is Swiglu and takes_kernels(x, up[2]):
+            return gated_rows(x, index, *up, self.activations, *self.act_fn.epilogue)
         rows, ends, places = sort_rows(x, index, self.num_experts)
-        rows = apply_linear(rows, *self._operands(0), ends, self.hidden_size, self.activations)
+        rows = apply_linear(rows, *up, ends, self.hidden_size, self.activations)
         gated, shape = self.act_fn(rows), (rows.shape[0], self.intermediate_size)
         if require_tensor("act_fn's result", gated, FLOAT_DTYPES).shape != shape:
             raise InputError(f"act_fn: expected a result {list(shape)}, got {list(gated.shape)}")
-        rows = apply_linear(gated.to(x.dtype), *self._operands(1), ends, shape[1], self.activations)
+        return gated.to(x.dtype), ends, places
+
+    def _mix(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        rows, ends, places = self._first_half(x, index)
+        k = self.intermediate_size
+        rows = apply_linear(rows, *self._operands(1), ends, k, self.activations)
         return sum_rows(rows, places, weights, ends)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -137,10 +146,13 @@ class MXFP4Experts(nn.Module):
             yield problem_of(codes, "standard", self.activations, dtype, bias is not None)
 
     def precompile_others(self, dtype: torch.dtype) -> None:
-        """The small kernels around those products."""
+        """The first of those products with its gate, and the small kernels around them."""
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        gate = astuple(self.act_fn) if isinstance(self.act_fn, Swiglu) else ()
-        precompile_routing(self._operands(0)[0].device, dtype, sizes, gate)
+        gate = self.act_fn.epilogue if isinstance(self.act_fn, Swiglu) else None
+        if gate:
+            first = next(self.problems(dtype))
+            precompile_problems([first._replace(operation=first.operation._replace(epilogue=gate))])
+        precompile_routing(self._operands(0)[0].device, dtype, sizes, gate or ())
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "activations", "act_fn"

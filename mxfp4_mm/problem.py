@@ -29,11 +29,18 @@ class Operation(NamedTuple):
     layout: str = "shuffled"  # of the weight, or "standard"
     dtype: str = "bfloat16"  # of x, the bias and the result, or "float16"
     grouped: bool = False  # whether the weight is a stack, which may be one of one
+    # A `Swiglu`'s fields, for the first product of a mixture. Only a family that `fuses` gets one.
+    # The result is then gated, x is not sorted, and `ends` goes on with the row of x for each row.
+    epilogue: tuple[float, float | None, float, bool] | None = None
 
     @property
     def stacked(self) -> int:
         """The weights in a stack, or 0 for a matrix."""
         return self.groups * self.grouped
+
+    def described(self) -> dict[str, Any]:
+        """For JSON. What is tuned or reported has no epilogue."""
+        return {name: value for name, value in self._asdict().items() if name != "epilogue"}
 
     def rounding_to(self, activations: object) -> "Operation":
         """ "fp16" differs from "bf16" only for an fp16 x, so no kernel sees it with another."""
@@ -112,7 +119,7 @@ class Problem:
     def described(self) -> dict[str, Any]:
         """For JSON. The task's call goes by its shape alone."""
         is_task = self.operation == TASK_OPERATION
-        return self.shape._asdict() | ({} if is_task else {"operation": self.operation._asdict()})
+        return self.shape._asdict() | ({} if is_task else {"operation": self.operation.described()})
 
     @property
     def bytes_needed(self) -> int:
@@ -121,7 +128,8 @@ class Problem:
         return 2 * m * (k + n) + min(self.operation.groups, m) * n * k * 17 // 32
 
     def tuning_key(self, backend: str) -> TuningKey:
-        target, operation = self.target, self.operation._replace(bias=False)  # which costs nothing
+        target = self.target
+        operation = self.operation._replace(bias=False, epilogue=None)  # which cost little
         return TuningKey(target.arch, target.compute_units, backend, self.shape, operation)
 
     def race_key(self) -> TuningKey:

@@ -31,5 +31,10 @@ class Swiglu:
         if self.limit is not None and self.limit <= 0:
             raise InputError(f"limit: expected a positive number or None, got {self.limit}")
 
+    @property
+    def epilogue(self) -> tuple[float, float | None, float, bool]:
+        """Its fields, as kernels and operators take them."""
+        return self.alpha, self.limit, self.shift, bool(self.interleaved)
+
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        return swiglu(rows, self.alpha, self.limit, self.shift, self.interleaved)
+        return swiglu(rows, *self.epilogue)

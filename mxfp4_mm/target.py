@@ -19,12 +19,15 @@ class Capabilities:
     warpgroup_matrix: bool = False  # has wgmma, and the TMA that feeds it
     dependent_launch: bool = False  # a kernel can start while the one before it ends
     clusters: bool = False  # blocks can reach each other's shared memory
-    fp8_conversion: bool = False  # rounds to e4m3 in one instruction of CUDA's
     scaled_rows: int = 0  # the fewest in a left operand that Triton gives to `scaled_matrix`
     mixed_matrix: bool = False  # Triton also gives it FP8 by FP4
 
+    def scales(self, activations: str) -> bool:
+        """Whether the scaled instruction multiplies such activations by MXFP4 weights."""
+        return {"mxfp4": self.scaled_matrix, "fp8": self.mixed_matrix}.get(activations, False)
 
-_FROM_SM_90 = {"dependent_launch": True, "clusters": True, "fp8_conversion": True}
+
+_FROM_SM_90 = {"dependent_launch": True, "clusters": True}
 _FROM_SM_100 = _FROM_SM_90 | {"scaled_matrix": True}
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
@@ -34,7 +37,7 @@ ARCHITECTURES = {
     "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
     "sm_80": Capabilities("nvidia", "nvidia", 32, 163 << 10),
     "sm_86": Capabilities("nvidia", "nvidia", 32, 99 << 10),
-    "sm_89": Capabilities("nvidia", "nvidia", 32, 99 << 10, fp8_conversion=True),
+    "sm_89": Capabilities("nvidia", "nvidia", 32, 99 << 10),
     "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True, **_FROM_SM_90),
     "sm_100": Capabilities(
         "nvidia", "nvidia", 32, 227 << 10, scaled_rows=128, mixed_matrix=True, **_FROM_SM_100

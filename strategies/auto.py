@@ -11,12 +11,27 @@ from mxfp4_mm.strategies.fused import FUSED, fused_accepts
 # Public MI355X results favour fusing at the task's sizes. Above them, aiter has large tiles.
 # A shuffled weight makes `linear` the task's call, so this is its bound too.
 LARGEST_FUSED_M = 256
+# Expanding a weight takes about as long as multiplying it by 350 rows.
+LARGEST_MMA_M = 512
+
+
+def _choice_for_a_layer(problem: Problem) -> Strategy:
+    """The BLAS beats tiles of mma.sync, if the result fills the GPU. If not, it would split K."""
+    from mxfp4_mm.strategies.registry import STRATEGIES  # so that no bundle holds it
+
+    (m, n, _), target, settings = problem
+    gpu, operation, expand = target.capabilities, problem.operation, STRATEGIES["expand-blas"]
+    is_fast = gpu.vendor != "nvidia" or gpu.warpgroup_matrix or gpu.scales(operation.activations)
+    is_small = m <= LARGEST_MMA_M or m * n < target.compute_units * 128 * 128
+    if is_fast or is_small or settings.backend or not expand.takes(operation):
+        return FUSED
+    return FUSED if expand.refusal(problem) else expand
 
 
 def untuned_choice(problem: Problem) -> Strategy:
     shape, target, settings = problem
-    if problem.operation != TASK_OPERATION:
-        return FUSED  # the two-stage strategies would shuffle the weight on every call
+    if problem.operation != TASK_OPERATION:  # The two-stage strategies would shuffle on every call.
+        return _choice_for_a_layer(problem)
     if target.capabilities.vendor is None:
         return DEFAULT
     two_stage_first = target.kind == "gfx950" and shape.m > LARGEST_FUSED_M

@@ -8,11 +8,12 @@ from mxfp4_mm.strategies.base import Strategy
 from mxfp4_mm.strategies.candidates import plan_of
 from mxfp4_mm.strategies.csv import CSV
 from mxfp4_mm.strategies.default import DEFAULT
+from mxfp4_mm.strategies.expand import EXPAND
 from mxfp4_mm.strategies.fused import FUSED
 from mxfp4_mm.strategies.graph import GRAPH
 from mxfp4_mm.strategies.routes import Route, parse_routes, routed, warn_of_unreachable
 
-STRATEGIES = {strategy.name: strategy for strategy in (DEFAULT, ASM, CSV, GRAPH, FUSED, AUTO)}
+STRATEGIES = {each.name: each for each in (DEFAULT, ASM, CSV, GRAPH, FUSED, EXPAND, AUTO)}
 
 
 def routes_named(text: object, source: str = "strategy") -> tuple[Route, ...]:

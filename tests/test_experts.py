@@ -252,6 +252,15 @@ def test_on_a_gpu_each_step_traces_to_an_operator_with_its_twins_shapes():
     assert results == traced("cpu")[1]
 
 
+def test_the_first_half_is_one_operator_that_torch_can_trace():
+    case = Case("cpu")
+    x, index, _ = case.inputs(7)
+    operands = x, index, *case.layer._operands(0), "bf16", *GPT_OSS.epilogue
+    torch.library.opcheck(torch.ops.mxfp4_mm.gated_rows, operands)
+    results = torch.ops.mxfp4_mm.gated_rows(*operands)
+    assert all(map(torch.equal, results, case.layer._first_half(x, index)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("activations", MODES)
 @pytest.mark.parametrize("tokens", [1, 32, 1500])
@@ -285,7 +294,7 @@ def test_after_precompile_no_number_of_tokens_compiles(monkeypatch):
 
 def test_precompile_is_told_of_both_products():
     problems = Case("cpu", activations="fp8").layer.problems(torch.float16)
-    operation = "fp8", True, EXPERTS, "standard", "float16", True
+    operation = "fp8", True, EXPERTS, "standard", "float16", True, None
     assert [(p.shape[1:], p.operation) for p in problems] == [
         ((128, 96), operation),
         ((96, 64), operation),

@@ -57,7 +57,10 @@ A, B, S = operands(4, 32, 128, device="cpu")
         ),
         ({"out": A}, r"out: expected shape \[4, 32\] on cpu, got \[4, 128\]"),
         ({"out": torch.empty(4, 32)}, "out: expected dtype"),
-        ({"strategy": "fast"}, "expected one of default, asm, csv, graph, fused, auto, got 'fast'"),
+        (
+            {"strategy": "fast"},
+            "expected one of default, asm, csv, graph, fused, expand-blas, auto, got 'fast'",
+        ),
         ({"a": A[:1].expand(2**24, 128)}, r"A to have fewer than 2\^31 elements"),
     ],
 )

@@ -27,12 +27,14 @@ class Family:
 
     backend: str  # its name in MXFP4_BACKEND and in reports
     configs: Mapping[str, type]  # by each kernel's name in tuning tables, which store their fields
-    serves: Callable[[Target], bool]  # whether it is the choice for this device
+    serves: Callable[[Target], bool]  # whether it runs on this device
     refusal: Callable[[Problem], str | None]
     default: Callable[[Problem], Any]  # the configuration for a problem that has not been tuned
     build: Callable[[Problem, Any], tuple[str, Run]]  # a name for reports, and the call
     candidates: Callable[[Problem], Sequence[Any]] | None = None  # for the tuner, the best first
     precompile: Callable[[Sequence[tuple[Problem, Any]]], None] | None = None  # in parallel
+    suits: Callable[[Problem], bool] = lambda problem: True  # or a later family is the choice
+    fuses: bool = False  # whether `build` and `precompile` take an operation with an epilogue
 
 
 class Backend(ABC):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from mxfp4_mm.backends.capture import apart_from_captures
+from mxfp4_mm.backends.torch.experts import swiglu
 from mxfp4_mm.backends.torch.family import torch_linear
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.format import BLOCK
@@ -89,6 +90,7 @@ def multiplies_rightly(problem: Problem, run: Run) -> bool:
     x, bias = (
         torch.randn(size, generator=random).to(dtype) for size in ((_X_ROWS, k), _WEIGHT_ROWS)
     )
+    x *= 8 / k**0.5 if operation.epilogue else 1  # so that few results reach a gate's limit
     codes, scales = (
         torch.randint(*bounds, (_WEIGHT_ROWS, k // per), generator=random, dtype=torch.uint8)
         for bounds, per in (((0, 256), 2), ((120, 123), BLOCK))
@@ -100,6 +102,9 @@ def multiplies_rightly(problem: Problem, run: Run) -> bool:
     own_bias = bias if operation.bias else None
     table = torch_linear(operation.activations, x, codes, scales, own_bias)
     rest = [_repeated(bias, weights * n, device) if operation.bias else None, None]
+    if operation.epilogue:
+        rows = rows.flip(0)
+        ends = torch.cat((ends, rows))
     rest += [ends.int().to(device) if operation.grouped else None]
     given = _repeated(x, m, device)
 
@@ -120,6 +125,9 @@ def multiplies_rightly(problem: Problem, run: Run) -> bool:
             weight = [each.view(weights, n, -1) for each in weight]
         expected = table[rows[:, None] % _X_ROWS, (groups[:, None] * n + columns) % _WEIGHT_ROWS]
         expected[groups >= weights] = 0
-        if not agrees(run(given, *weight, *rest).cpu()[:, columns], expected):
+        result = run(given, *weight, *rest).cpu()
+        if operation.epilogue:  # whose trials have so few columns that all are there
+            expected = swiglu(expected, *operation.epilogue)
+        if not agrees(result[:, columns[: expected.shape[1]]], expected):
             return False
     return True

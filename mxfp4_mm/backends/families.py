@@ -6,7 +6,7 @@ from mxfp4_mm.backends.torch.family import TORCH
 from mxfp4_mm.backends.triton.family import TRITON
 from mxfp4_mm.problem import Problem
 
-# A device gets the first that serves it, or else the last, whose refusal says what is needed.
+# A problem gets the first that suits it, or else the last, whose refusal says what is needed.
 FAMILIES: tuple[Family, ...] = (TORCH, CUDA, TRITON)
 
 
@@ -14,4 +14,5 @@ def family_for(problem: Problem) -> Family | None:
     """None if the user has named a backend that has no family."""
     if named := problem.settings.backend:
         return next((family for family in FAMILIES if family.backend == named), None)
-    return next((family for family in FAMILIES if family.serves(problem.target)), FAMILIES[-1])
+    suited = (each for each in FAMILIES if each.serves(problem.target) and each.suits(problem))
+    return next(suited, FAMILIES[-1])

@@ -113,7 +113,7 @@ def inspect(
 ) -> None:
     """Compile our Triton kernels and anyone's, with no GPU, and report what the compiler made."""
     runs, problems = Runs(), selection.problems(TASK_SHAPES, target := _target(arch))
-    names = [name for name in strategy_names(strategy or ["fused"]) if name != "fused"]
+    names = [name for name in strategy_names(strategy or ["fused"], problems) if name != "fused"]
     with ExitStack() as stack:
         shared = stack.enter_context(Worker(timeout, hides_gpus=True))
         entrants = [

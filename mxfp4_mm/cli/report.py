@@ -17,7 +17,7 @@ from mxfp4_mm.cli.bundle import write_bundle
 from mxfp4_mm.cli.common import JsonOption, TimeoutOption, print_json, progress
 from mxfp4_mm.cli.output import say
 from mxfp4_mm.cli.report_page import report_page
-from mxfp4_mm.cli.runs import FilesArgument, file_names
+from mxfp4_mm.cli.runs import FilesArgument, all_strategies, file_names
 from mxfp4_mm.cli.selection import Selection, selecting
 from mxfp4_mm.cli.tune import kernel_row, open_search, race_row
 from mxfp4_mm.errors import InputError
@@ -170,7 +170,8 @@ class Report:
 
     def _tune_problem(self, problem: Problem, limit: int) -> None:
         row = dict(self._find("tuning", problem) or {})
-        labels, known = sorted(map(strategy_label, STRATEGIES)), self.search.journal.of(problem)
+        labels = sorted(map(strategy_label, all_strategies([problem])))
+        known = self.search.journal.of(problem)
         for name, own in self._candidates(problem).items():
             old = row if name == "fused" else row.get("plugins", {}).get(name, {})
             is_new = "best" not in old or any(each.label not in known for each in own[:limit])
@@ -256,7 +257,7 @@ def report(
         state |= {"runs": runs, "minutes": minutes, "finished": False}
         TuningTable(table).save()
         stack.enter_context(using_tuning_table(table))
-        own = sorted(STRATEGIES, key=lambda name: name != "auto")
+        own = sorted(all_strategies(checked), key=lambda name: name != "auto")
         entrants = [strategy_entrant(name, search.timer, stack, isolate=True) for name in own]
         entrants += [file_entrant(name, timeout, stack) for name in names]
         steps = Report(output, state, search, entrants)

@@ -29,6 +29,7 @@ from mxfp4_mm.harness.worker import JobError, Runner, Worker
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.strategies.expand import EXPAND
 from mxfp4_mm.strategies.registry import STRATEGIES, strategy_named
 from mxfp4_mm.support.files import read_text
 from mxfp4_mm.target import MI355X
@@ -69,12 +70,22 @@ class Runs:
         return typer.Exit(2 * bool(self.lacks))
 
 
-def strategy_names(options: Sequence[str] | None) -> list[str]:
+def all_strategies(problems: Sequence[Problem]) -> list[str]:
+    """The task's call goes without the one built-in strategy that is only for layers."""
+    is_task = all(problem.operation == TASK_OPERATION for problem in problems)
+    return [name for name, each in STRATEGIES.items() if not (is_task and each is EXPAND)]
+
+
+def strategy_names(options: Sequence[str] | None, problems: Sequence[Problem]) -> list[str]:
     names = []
     settings = current_settings()  # which also loads the plug-ins
     for text in options or [settings.strategy]:
         is_all = text.strip().lower() == "all"
-        names += [*STRATEGIES] if is_all else [strategy_named(text, "--strategy").name.lower()]
+        names += (
+            all_strategies(problems)
+            if is_all
+            else [strategy_named(text, "--strategy").name.lower()]
+        )
     return list(dict.fromkeys(names))
 
 
@@ -133,7 +144,7 @@ def run_all(
     timings: int = 0,
 ) -> Runs:
     """Check everything on each shape. A strategy that is asked for alone must be able to run."""
-    runs, names = Runs(), strategy_names(strategies)
+    runs, names = Runs(), strategy_names(strategies, problems)
     for problem in problems:
         require_memory(problem)
     rules = {file: _read_rules(file, runs) for file in file_names(paths, problems)}

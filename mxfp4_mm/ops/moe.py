@@ -1,7 +1,8 @@
 """The steps around the experts' two products, and the torch.library operators behind them.
 
 On a GPU each step is a Triton kernel. Its twin in plain torch serves the CPU, float64 and
-gradients. Neither reads the routing on the host.
+gradients. Neither reads the routing on the host. Where the first product's kernel can gather its
+rows and apply the gate, only the routing is left to do before it.
 """
 
 import functools
@@ -11,12 +12,14 @@ from typing import Any
 import torch
 
 from mxfp4_mm.backends.base import is_installed
+from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.backends.torch import experts as torch_experts
 from mxfp4_mm.backends.triton.family import triton_serves
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import require_tensor
-from mxfp4_mm.ops.transforms import is_observed, is_transformed
+from mxfp4_mm.ops.transforms import is_observed, is_transformed, needs_gradient
 from mxfp4_mm.problem import Settings
+from mxfp4_mm.runtime.binding import find
 from mxfp4_mm.runtime.machine import target_under
 from mxfp4_mm.runtime.operands import kernel_ready
 from mxfp4_mm.runtime.variables import current_settings
@@ -70,6 +73,23 @@ def _run(step: str, tensors: tuple[Tensor, ...], *values: Any) -> Any:
     return steps.run(step, [*map(kernel_ready, tensors)], values)
 
 
+def _gated_rows(
+    x: Tensor, index: Tensor, codes: Tensor, scales: Tensor, bias: Any, activations: str, *gate: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    experts, call = len(codes), (x.shape[1], activations, "standard", None)
+    binding = find(call, x, codes, scales, bias, x.new_empty(experts, dtype=torch.int32))
+    with torch.cuda.device_of(x):
+        if run := binding.gated(index.numel(), gate):
+            routing, places = _run("route", (index,), experts)
+            operands = [
+                None if each is None else kernel_ready(each) for each in (x, codes, scales, bias)
+            ]
+            return run(*operands, None, routing), routing[:experts], places
+    rows, ends, places = _run("sort_rows", (x, index), experts)
+    rows = binding.run(rows, codes, scales, bias, None, ends)
+    return _run("swiglu", (rows,), *gate), ends, places
+
+
 # Operators, so that the compiler calls the kernels as they are.
 @torch.library.custom_op("mxfp4_mm::sort_rows", mutates_args=())
 def _sort_rows_op(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,6 +106,21 @@ def _swiglu_op(
     rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
 ) -> Tensor:
     return _run("swiglu", (_require_gate_and_up(rows),), alpha, limit, shift, interleaved)
+
+
+@torch.library.custom_op("mxfp4_mm::gated_rows", mutates_args=())
+def _gated_rows_op(
+    x: Tensor, index: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, activations: str,
+    alpha: float, limit: float | None, shift: float, interleaved: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    _require_shapes(
+        ("x", x, FLOAT_DTYPES, "tokens K"), ("index", index, _INDEX_DTYPES, "tokens choices")
+    )
+    if codes.ndim != 3 or codes.shape[1] % 2:
+        raise InputError(f"codes: expected shape [E, 2 I, K/2], got {list(codes.shape)}")
+    with capture_permission(False):  # see `gemm_op`
+        gate = alpha, limit, shift, interleaved
+        return _gated_rows(x, index, codes, scales, bias, activations, *gate)
 
 
 @torch.library.custom_op("mxfp4_mm::sum_routed_rows", mutates_args=())
@@ -112,6 +147,12 @@ def _(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty((index.numel(), x.shape[1])), ends, ends.new_empty(index.shape)
 
 
+@_gated_rows_op.register_fake
+def _(x: Tensor, index: Tensor, codes: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    ends = x.new_empty(codes.shape[0], dtype=torch.int32)
+    return x.new_empty((index.numel(), codes.shape[1] // 2)), ends, ends.new_empty(index.shape)
+
+
 @_swiglu_op.register_fake
 def _(rows: Tensor, *gate: Any) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], rows.shape[-1] // 2))
@@ -123,9 +164,13 @@ def _(rows: Tensor, places: Tensor, *others: Tensor) -> Tensor:
     return rows.new_empty((places.shape[0], rows.shape[1]))
 
 
+def takes_kernels(first: Tensor, *others: Tensor | None) -> bool:
+    """If not, the steps are plain torch, which has gradients and works under any transform."""
+    return first.is_cuda and not needs_gradient(first, *others) and not is_transformed()
+
+
 def _apply(step: str, operator: Any, tensors: tuple[Tensor, ...], *values: Any) -> Any:
-    has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if has_gradient or not tensors[0].is_cuda or is_transformed():
+    if not takes_kernels(*tensors):
         return getattr(torch_experts, step)(*tensors, *values)
     return operator(*tensors, *values) if is_observed(*tensors) else _run(step, tensors, *values)
 
@@ -143,6 +188,17 @@ def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, T
     The sort is stable. Choices that name no expert come after the last end.
     """
     return _apply("sort_rows", _sort_rows_op, (x, index), experts)
+
+
+def gated_rows(
+    x: Tensor, index: Tensor, codes: Tensor, scales: Tensor, bias: Any, *values: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`sort_rows`, the first product and `swiglu` in one, for operands that `takes_kernels`.
+
+    `values` are the activations and the fields of a `Swiglu`.
+    """
+    tensors = x, index, codes, scales, bias
+    return (_gated_rows_op if is_observed(*tensors) else _gated_rows)(*tensors, *values)
 
 
 def sum_rows(rows: Tensor, places: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import is_grad_enabled
 
-from mxfp4_mm.problem import Plan
+from mxfp4_mm.problem import Plan, Run
 from mxfp4_mm.runtime import adapters
-from mxfp4_mm.runtime.dispatch import most_rows, plan_problem, planned_m
+from mxfp4_mm.runtime.dispatch import gated_run, most_rows, plan_problem, planned_m
 from mxfp4_mm.runtime.operands import check_linear, check_operands, kernel_ready, problem_of
 from mxfp4_mm.runtime.variables import current_settings
 from mxfp4_mm.strategies.registry import routes_named
@@ -39,6 +39,7 @@ class Binding:
         self.routes = routes_named(self.settings.strategy if strategy is None else strategy)
         self.problem = problem_of(codes, layout, activations, x.dtype, bias is not None)
         self.plans: dict[int, Plan] = {}  # by M
+        self._gated: dict[tuple[int, Any], Run | None] = {}  # by M and the epilogue
         self.is_direct = False  # whether torch has been found not to need to see such a call
         self._k, self._splits = x.shape[-1], k is not None
         self._converts = x.itemsize > 2 or (bias is not None and bias.dtype != x.dtype)
@@ -66,6 +67,18 @@ class Binding:
             self.plans.clear()
         self.plans[m] = plan
         return plan
+
+    def gated(self, m: int, epilogue: Any) -> Run | None:
+        """The plan's kernel with an `Operation.epilogue`, if it has one and needs no adapter."""
+        if (m, epilogue) not in self._gated:
+            if len(self._gated) >= _MOST_PLANS:
+                self._gated.clear()
+            operation = self.problem.operation._replace(epilogue=epilogue)
+            problem = self.problem.at(m)._replace(operation=operation)
+            is_plain = self._k == problem.shape.k and not self._converts
+            is_plain &= 0 < m <= most_rows(problem)
+            self._gated[m, epilogue] = gated_run(problem, self.routes) if is_plain else None
+        return self._gated[m, epilogue]
 
     def run(self, x: Any, codes: Any, scales: Any, bias: Any, out: Any, ends: Any) -> Tensor:
         """The result, which may be in `out`. That is contiguous, aligned, and overlaps no input."""

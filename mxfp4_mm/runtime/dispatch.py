@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
+from mxfp4_mm.backends.base import Family
 from mxfp4_mm.backends.families import family_for
 from mxfp4_mm.layouts import K_MULTIPLE, N_MULTIPLE, round_up
-from mxfp4_mm.problem import TASK_OPERATION, Plan, Problem
+from mxfp4_mm.problem import TASK_OPERATION, Plan, Problem, Run
 from mxfp4_mm.runtime import adapters
 from mxfp4_mm.shapes import MAX_ELEMENTS, Shape, bucket_of, require_shape
 from mxfp4_mm.strategies.auto import auto_choice
+from mxfp4_mm.strategies.base import Strategy
+from mxfp4_mm.strategies.expand import EXPAND
 from mxfp4_mm.strategies.fused import FUSED, fused_choice
 from mxfp4_mm.strategies.registry import STRATEGIES, plan_strategy, routes_named
 from mxfp4_mm.strategies.routes import Route, route_for
@@ -89,6 +92,34 @@ def plan_for(problem: Problem, strategy: str) -> Plan:
     return plan_problem(problem.at(planned_m(problem, routes)), routes)
 
 
+def _taken_by(problem: Problem, routes: Sequence[Route]) -> tuple[Strategy, str, Problem]:
+    """`resolve`, after the strategy that it comes down to. Strategies never see an epilogue."""
+    name, form = resolve(
+        problem._replace(operation=problem.operation._replace(epilogue=None)), routes
+    )
+    return auto_choice(form) if name == "auto" else STRATEGIES[name], name, form
+
+
+def _own_kernel(problem: Problem, routes: Sequence[Route]) -> tuple[Family, Problem, Any] | None:
+    """The family, the form and the configuration, if `fused` runs `problem`.
+
+    The form keeps an epilogue only if the family fuses it.
+    """
+    strategy, name, form = _taken_by(problem, routes)
+    if strategy is not FUSED:
+        return None
+    if FUSED.refusal(form):
+        plan_strategy(name, form)  # which says why
+    family, config = fused_choice(form)
+    return family, problem if family.fuses and problem.operation.epilogue else form, config
+
+
+def gated_run(problem: Problem, routes: Sequence[Route]) -> Run | None:
+    """The kernel that `problem` would take, with its epilogue, or None if it cannot have one."""
+    own = _own_kernel(problem.at(_bucket_end(problem, routes)), routes)
+    return own[0].build(*own[1:])[1] if own and own[1].operation.epilogue else None
+
+
 def precompile_problems(problems: Iterable[Problem]) -> None:
     """Compile in parallel, and check, the kernels of ours that these would run at any M."""
     jobs: dict[Any, dict[Any, tuple[Problem, Any]]] = defaultdict(dict)
@@ -98,12 +129,12 @@ def precompile_problems(problems: Iterable[Problem]) -> None:
         last = max(16384, 2048 * problem.operation.groups, *(4 * key.shape.m for key in tuned))
         while m < min(last, most_rows(problem)):
             m = _bucket_end(problem.at(m + 1), routes)
-            name, form = resolve(problem.at(m), routes)
-            if (auto_choice(form) if name == "auto" else STRATEGIES[name]) is FUSED:
-                if FUSED.refusal(form):
-                    plan_strategy(name, form)  # which says why
-                family, config = fused_choice(form)
+            if kernel := _own_kernel(problem.at(m), routes):
+                family, form, config = kernel
                 jobs[family.precompile, form.target.device][form.at(1), config] = form, config
+            elif (taken := _taken_by(problem.at(m), routes))[0] is EXPAND:
+                with torch.cuda.device(problem.target.device):
+                    plan_strategy(*taken[1:])
     for (precompile, device), own in jobs.items():
         if precompile:
             with torch.cuda.device(device):

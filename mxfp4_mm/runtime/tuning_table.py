@@ -3,8 +3,8 @@
 All of a user's environments share one file, so every release must read what later ones write. 0.1.0
 refuses a table for one entry that it does not know, and drops unknown keys when it writes. So
 whatever is newer stands under the key "extras", with a copy in a file of its own. 0.2.0 is as
-strict with "entries" there, so other calls than the task's, and strategies' own configurations,
-stand under "operations".
+strict with "entries" there, so other calls than the task's, later kernels and strategies' own
+configurations stand under "operations".
 """
 
 import re
@@ -14,6 +14,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mxfp4_mm.backends.cuda.family import CUDA
 from mxfp4_mm.backends.families import FAMILIES
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.problem import TASK_OPERATION, Operation, TuningKey
@@ -26,7 +27,9 @@ FORMAT = "mxfp4-mm tuning table"
 VERSION = 1
 
 _KERNELS = {name: (family, kind) for family in FAMILIES for name, kind in family.configs.items()}
-_KERNELS_OF_0_1 = ("triton", "hopper-direct", "hopper-pipelined")
+# Where the task's call is stored for the kernels that 0.1.0 and 0.2.0 know.
+_LISTS_OF_KERNELS = dict.fromkeys(("triton", "hopper-direct", "hopper-pipelined"), "entry")
+_LISTS_OF_KERNELS["hopper-tiled"] = "extra entry"
 _EXTRAS = {"extra entry": "entries", "winner": "winners", "operation": "operations"}
 _PRODUCTS = {"mi35[05]x": "gfx950", "mi3(00[ax]|25x)": "gfx942", "h[12]00|sm_?90a?": "sm_90"}
 _FIELDS: dict[str, tuple[type, ...]] = {
@@ -104,7 +107,10 @@ def _parse_entry(entry: Any) -> tuple[TuningKey, Tuned]:
     _require_fields(entry, kernel=str, config=dict)
     family, kind = _KERNELS[entry["kernel"]]
     config = _record(kind, [field.name for field in fields(kind)], entry["config"])
-    return _parse_key(entry, family.backend, family.serves), Tuned(config, entry["microseconds"])
+    key = _parse_key(entry, family.backend, family.serves)
+    if key.operation == TASK_OPERATION and family is CUDA and key.arch != "sm_90":
+        raise _NotForUsError(f"no GPU runs the task's call on it with the arch {entry['arch']!r}")
+    return key, Tuned(config, entry["microseconds"])
 
 
 def _parse_strategy(entry: Any) -> tuple[TuningKey, Tuned]:
@@ -177,7 +183,7 @@ class TuningTable:
             entries[:] = [entry for entry in entries if entry not in old]
         entry = {"arch": key.arch, "compute_units": key.compute_units, **key.shape._asdict()}
         if key.operation != TASK_OPERATION:
-            label, entry["operation"] = "operation", key.operation._asdict()
+            label, entry["operation"] = "operation", key.operation.described()
         self._lists[label].append(entry | more | {"microseconds": round(tuned.microseconds, 3)})
         self.save()
 
@@ -186,8 +192,13 @@ class TuningTable:
             name = key.backend.removeprefix(OWN_CONFIG)
             return self._put("operation", key, tuned, strategy=name, config=tuned.config)
         name = next(name for name, (_, kind) in _KERNELS.items() if kind is type(tuned.config))
-        label = "entry" if name in _KERNELS_OF_0_1 else "extra entry"
-        self._put(label, key, tuned, kernel=name, config=asdict(tuned.config))
+        self._put(
+            _LISTS_OF_KERNELS.get(name, "operation"),
+            key,
+            tuned,
+            kernel=name,
+            config=asdict(tuned.config),
+        )
 
     def save_winner(self, key: TuningKey, tuned: Tuned) -> None:
         self._put("winner", key, tuned, backend=key.backend, strategy=tuned.config)

@@ -60,6 +60,21 @@ def test_the_trial_passes_a_right_kernel_and_fails_each_kind_of_wrong_one(operat
     ]
 
 
+@pytest.mark.parametrize("gate", [(1.702, 7.0, 1.0, True), (1.0, None, 0.0, False)], ids=str)
+def test_the_trial_of_an_epilogue_sees_the_gate_and_the_gathering(gate):
+    operation = Operation("bf16", True, 2, "standard", grouped=True, epilogue=gate)
+    problem = Problem(Shape(19, 272, 1024), CPU, Settings(), operation)
+
+    def run(swiglu, order, x, codes, scales, bias, out, ends):
+        return swiglu(exact(operation, x[order(ends[2:])], codes, scales, bias, out, ends[:2]))
+
+    assert multiplies_rightly(problem, partial(run, Swiglu(*gate), torch.clone))
+    assert not multiplies_rightly(problem, partial(run, Swiglu(*gate), lambda it: it.sort()[0]))
+    assert not multiplies_rightly(
+        problem, partial(run, Swiglu(*gate[:3], not gate[3]), torch.clone)
+    )
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(checks, "apart_from_captures", contextlib.nullcontext)

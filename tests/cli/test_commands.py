@@ -21,7 +21,7 @@ def test_check_reports_what_ran(cli):
     code, out, err = cli("check", *SMALL, "--strategy", "ALL", "--json")
     reports = json.loads(out)
     assert code == 0 and "2/2" in err
-    assert [r["requested"] for r in reports] == [*STRATEGIES] * 2
+    assert [r["requested"] for r in reports] == [n for n in STRATEGIES if n != "expand-blas"] * 2
     skipped = {r["requested"] for r in reports if r["verdict"] != "pass"}
     assert skipped == (set() if torch.cuda.is_available() else {"graph", "fused"})
     assert reports[5]["strategy"] == ("fused" if torch.cuda.is_available() else "default")

@@ -67,7 +67,7 @@ def test_a_plugin_runs_linear_and_both_layers_and_leaves_the_rest_to_auto(mine, 
     assert_close(layer(X.half()[:3]), exact_linear(X.half()[:3], W, BIAS, "bf16"))
     experts = Case("cpu")
     assert_rows_near(experts.layer(*(inputs := experts.inputs(2))), experts.exact(*inputs))
-    assert [(str(each.shape), *each.operation) for each in mine] == [
+    assert [(str(each.shape), *each.operation[:6]) for each in mine] == [
         ("304x24x96", "bf16", True, 1, "standard", "bfloat16", False),
         ("3x24x96", "bf16", True, 1, "standard", "float16", False),
         ("6x128x96", "bf16", True, 5, "standard", "bfloat16", True),

@@ -58,7 +58,7 @@ def test_a_stand_in_has_only_what_the_older_gpu_has(monkeypatch, named, kib):
     gpu = target.capabilities
     assert target.is_stand_in and target.name == f"GPU as {target.arch}"
     assert gpu.shared_bytes == kib * 1024
-    assert not (gpu.warpgroup_matrix or gpu.dependent_launch or gpu.clusters or gpu.fp8_conversion)
+    assert not (gpu.warpgroup_matrix or gpu.dependent_launch or gpu.clusters)
     assert not target_when(monkeypatch, target.arch, named).is_stand_in
 
 

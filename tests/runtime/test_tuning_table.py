@@ -6,6 +6,7 @@ import torch
 from mxfp4_mm import InputError, gemm
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.triton.config import FusedConfig
 from mxfp4_mm.problem import Problem, TuningKey
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
@@ -128,6 +129,14 @@ def test_winners_outlive_a_write_by_the_first_release(tmp_path):
     assert TuningTable(path).winners == TuningTable(copied).winners == {key: ("asm", 2.0)}
     path.unlink()
     assert TuningTable(path).winners == {}
+
+
+def test_a_kernel_that_earlier_releases_lack_stands_where_they_do_not_look(tmp_path):
+    key, tuned = TuningKey("sm_90", 132, "hopper", SHAPE), Tuned(StreamKConfig(64, 128), 2.0)
+    TuningTable(path := tmp_path / "t.json").save_config(key, tuned)
+    stored = json.loads(path.read_text())
+    assert not stored["entries"] and not stored["extras"]["entries"]
+    assert TuningTable(path).configs == {key: tuned}
 
 
 LATER = {

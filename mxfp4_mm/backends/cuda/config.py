@@ -1,10 +1,13 @@
-"""What each kernel's configuration owns: its refusal, its builds, its launches and its costs."""
+"""What each kernel's configuration owns: its refusal, its builds, its launches and its estimate."""
 
+import math
 import struct
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from mxfp4_mm.backends.cuda.model import Rates, row_tiles
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import ACTIVATIONS, Problem
@@ -53,6 +56,8 @@ class Build(NamedTuple):
     def of(cls, name: str, problem: Problem, arguments: Arguments, **macros: Any) -> "Build":
         """`macros` are in lower case, and include `threads` and `shared_bytes`."""
         arch = problem.target.arch + "a" * problem.target.capabilities.warpgroup_matrix
+        if problem.target.is_stand_in:  # whose driver translates the PTX
+            arch = arch.replace("sm", "compute")
         named = ((key.upper(), int(v) if isinstance(v, bool) else v) for key, v in macros.items())
         return cls(name, arch, tuple(named), macros["threads"], macros["shared_bytes"], arguments)
 
@@ -60,8 +65,19 @@ class Build(NamedTuple):
 def operand_macros(problem: Problem) -> dict[str, int]:
     operation = problem.operation
     macros = {"shuffled": operation.layout == "shuffled", "grouped": operation.grouped}
+    macros["gather"] = operation.epilogue is not None
     activations = ACTIVATIONS.index(operation.activations)  # as in quantize.cuh
     return {**macros, "activations": activations, "half_x": operation.dtype == "float16"}
+
+
+def _gate_macros(problem: Problem) -> dict[str, Any]:
+    """See output.cuh."""
+    if problem.operation.epilogue is None:
+        return {"gate": 0, "swiglu": 0}
+    alpha, limit, shift, interleaved = problem.operation.epilogue
+    fields = array("f", (alpha, math.inf if limit is None else limit, shift))
+    bits = ",".join(map(hex, array("I", fields.tobytes())))
+    return {"gate": 1 if interleaved else 2, "swiglu": bits}
 
 
 class CudaConfig(ABC):
@@ -77,13 +93,15 @@ class CudaConfig(ABC):
         gpu = problem.target.capabilities
         if self.split > 1 and not gpu.clusters:
             return "a split of K needs clusters"
-        if problem.operation.activations == "fp8" and not gpu.fp8_conversion:
-            return "FP8 activations need the GPU's conversion"
         return None
 
     def for_k(self, k: int) -> "CudaConfig":
         """The variant as it is best set for this K."""
         return self
+
+    def trial_sms(self, sms: int) -> tuple[int, ...]:
+        """The numbers of SMs to plan for, so that a small trial takes each way through it."""
+        return (sms,)
 
     def spills(self, problem: Problem) -> bool:
         """Whether the assembler would have to spill, or to serialize the kernel's wgmma."""
@@ -98,18 +116,14 @@ class CudaConfig(ABC):
         """The call for any M, from the launch of each build."""
 
     @abstractmethod
-    def step_of(self, problem: Problem) -> int:
-        """How much of K a block takes at a time."""
+    def estimate(self, problem: Problem, rates: Rates) -> float:
+        """The call's microseconds, by the model of `model.py`."""
 
     def blocks_along(self, n: int) -> int:
         return ceil_div(n, self.tile_n) * self.split
 
-    def own_costs(self, rows: float, row_tiles: float, waves: int, k: float) -> dict[str, float]:
-        """Terms of the estimate that differ by kernel. The first two count for each weight."""
-        # The first wave reads from memory what later ones find in L2. The unused part of a tall
-        # tile is multiplied all the same.
-        unused = max(row_tiles - rows / self.tile_m, 0) if self.tile_m > 64 else 0
-        return {"first_waves": min(waves, 2), "block_k": k, "unused_rows": k * unused}
+    def blocks(self, problem: Problem) -> int:
+        return row_tiles(problem, self.tile_m) * self.blocks_along(problem.shape.n)
 
     def _require_room(self, shared_bytes: int) -> None:
         if shared_bytes > self.MAX_SHARED_BYTES:
@@ -119,19 +133,22 @@ class CudaConfig(ABC):
             )
 
     def _format_macros(self, problem: Problem, is_prepared: bool) -> dict[str, int]:
-        """x is prepared if a launch before has made it the bf16 values to multiply."""
-        macros = operand_macros(problem) | {"aligned_n": problem.shape.n % 4 == 0}
-        macros["half_out"] = macros["half_x"]
-        return macros | ({"activations": 0, "half_x": False} if is_prepared else {})
+        """x is prepared if a launch before has made it the sorted 16-bit values to multiply."""
+        macros = operand_macros(problem) | _gate_macros(problem)
+        macros |= {"aligned_n": problem.shape.n % 4 == 0, "half_out": macros["half_x"]}
+        if is_prepared and problem.operation.activations != "fp16":
+            macros |= {"activations": 0, "half_x": False}
+        return macros | {"gather": macros["gather"] and not is_prepared}
 
-    def _wgmma_macros(self) -> dict[str, str]:
+    def _wgmma_macros(self, short_m: int = 0) -> dict[str, str]:
         """See ptx/mma.cuh."""
         sums = self.tile_m // 2
         numbers = [f"%{i}" for i in range(sums + 5)]
-        outputs, weights = ",".join(numbers[:sums]), ",".join(numbers[sums:-1])
+        inputs = f"{{{','.join(numbers[sums:-1])}}},{numbers[-1]}"
         return {
             "sum_operands": ",".join(f"SUM({i})" for i in range(sums)),
-            "wgmma_operands": f"{{{outputs}}},{{{weights}}},{numbers[-1]}",
+            "wgmma_operands": f"{{{','.join(numbers[:sums])}}},{inputs}",
+            "short_operands": f"{{{','.join(numbers[: short_m // 2])}}},{inputs}",
         }
 
     def _column_grid(self, n: int) -> tuple[int, int]:

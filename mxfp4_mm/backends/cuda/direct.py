@@ -1,8 +1,10 @@
 """`direct.cu`: small M, from global memory straight to registers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mxfp4_mm.backends.cuda import model
 from mxfp4_mm.backends.cuda.config import Arguments, Build, CudaConfig, Launch, Multiply
 from mxfp4_mm.backends.cuda.quantize import after_bf16, build_to_bf16
 from mxfp4_mm.errors import require_choices
@@ -37,21 +39,35 @@ class DirectConfig(CudaConfig):
         partials = self.warps * (self.tile_n + 4) + self.split * self.tile_n
         return 4 * self.tile_m * partials + 8
 
+    def refusal(self, problem: Problem) -> str | None:
+        if self.shared_bytes > problem.target.capabilities.shared_bytes:
+            return "its partial sums do not fit shared memory"
+        return super().refusal(problem)
+
     def spills(self, problem: Problem) -> bool:
         k, turn = problem.shape.k, 64 * self.warps * self.split
         if problem.operation.grouped and self.tile_n == 16:
             return k % 128 > 0
         return self.warps > 16 and self.tile_m > 8 and k > 2 * turn and k % turn > 0
 
-    def step_of(self, problem: Problem) -> int:
-        """A warp takes two blocks of the shuffled layout at a time, or else four."""
-        return self.warps * (64 if problem.operation.layout == "shuffled" else 128)
-
-    def own_costs(self, rows: float, row_tiles: float, waves: int, k: float) -> dict[str, float]:
-        """Only rows of x that exist cost loads, and blocks on one SM wait for memory together."""
+    def estimate(self, problem: Problem, rates: model.Rates) -> float:
+        (m, _, k), operation = problem.shape, problem.operation
+        waves = model.waves(problem, self.blocks(problem), self.split)
+        rows = m / model.row_tiles(problem, self.tile_m)  # only those that exist cost loads
+        is_shuffled = operation.layout == "shuffled"
+        decode = rates.direct_decode_shuffled if is_shuffled else rates.direct_decode
+        issue = self.tile_n * decode + rows * rates.direct_x
+        issue += self.tile_m * rates.direct_quantize * (operation.activations == "mxfp4")
+        # A warp loads two blocks of the shuffled layout at a time, or else four. Blocks on one SM
+        # wait for memory together.
+        loads = ceil_div(k, self.warps * self.split * (64 if is_shuffled else 128))
         resident = max((32 if self.tile_m * self.tile_n <= 256 else 16) // self.warps, 1)
-        loads = waves * k * min(rows / self.tile_m, 1)
-        return {"x_loads": loads, "resident_rounds_k": ceil_div(waves, resident) * k}
+        waiting = math.ceil(waves / resident) * (loads * rates.direct_latency + rates.direct_sum)
+        cycles, prepares_x = (
+            waves * k / self.split * issue / 1024 + waiting,
+            operation.activations == "fp8",
+        )
+        return model.microseconds(problem, rates, 1 + prepares_x, prepares_x, cycles)
 
     def builds(self, problem: Problem) -> list[Build]:
         is_prepared, (_, n, k) = problem.operation.activations == "fp8", problem.shape

@@ -6,18 +6,21 @@ the arguments. A launch has its buffer to itself while it lasts, so threads need
 
 import ctypes
 import functools
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from mxfp4_mm.backends.cuda.config import Build, Launch
-from mxfp4_mm.backends.cuda.nvrtc import cached_cubins, checked
+from mxfp4_mm.backends.cuda.nvrtc import cached_cubin, checked
 from mxfp4_mm.target import Target
 
 _THREAD = threading.local()
 _FUNCTIONS: dict[tuple[Build, int], Any] = {}
 _LOADING = threading.Lock()
+_MAX_THREADS = 32
 
 # The parts of a CUlaunchConfig that stay the same: the block and its shared bytes, which follow the
 # grid; and the attributes and their number, which follow the stream. "N" is 64 bits.
@@ -59,13 +62,17 @@ def load_kernels(builds: Iterable[Build], device: int, cache_dir: str | None) ->
     use_context(device)
     driver = _driver()
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    with _LOADING:
-        missing = [build for build in dict.fromkeys(builds) if (build, device) not in _FUNCTIONS]
-        for build, cubin in zip(missing, cached_cubins(missing, cache_dir), strict=True):
-            module = checked(driver.cuModuleLoadData(cubin))
-            function = checked(driver.cuModuleGetFunction(module, f"mxfp4_{build.name}".encode()))
-            checked(driver.cuFuncSetAttribute(function, limit, build.shared_bytes))
-            _FUNCTIONS[build, device] = function
+
+    def load(build: Build) -> None:
+        use_context(device)
+        module = checked(driver.cuModuleLoadData(cached_cubin(build, cache_dir)))
+        function = checked(driver.cuModuleGetFunction(module, f"mxfp4_{build.name}".encode()))
+        checked(driver.cuFuncSetAttribute(function, limit, build.shared_bytes))
+        _FUNCTIONS[build, device] = function
+
+    # NVRTC, and the driver where it translates PTX, run without the interpreter's lock.
+    with _LOADING, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        [*pool.map(load, (b for b in dict.fromkeys(builds) if (b, device) not in _FUNCTIONS))]
 
 
 def launcher(build: Build, target: Target) -> Launch:
@@ -154,3 +161,8 @@ def map_encoder(tensor: TensorMap) -> Callable[[int], bytes]:
         return functools.partial(_encode, tensor)
     pack, rest = _ADDRESS_AND_REST.pack, _encode(tensor, 0x200)[8:]
     return lambda address: pack(address, rest)
+
+
+def no_map(tensor: TensorMap) -> Callable[[int], bytes]:
+    """In the place of `map_encoder`, for a GPU that has no TMA."""
+    return lambda address: b""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ Tensor = torch.Tensor
 
 
 def _serves(target: Target) -> bool:
-    return target.capabilities.warpgroup_matrix
+    return target.capabilities.vendor == "nvidia"
 
 
 @functools.lru_cache(maxsize=8)
@@ -31,11 +32,19 @@ def _has_bindings(settings: Settings) -> bool:
     return is_installed("cuda", "bindings")
 
 
+def _suits(problem: Problem) -> bool:
+    """Beyond Hopper, Triton keeps the task's layout and what scaled tensor cores can multiply."""
+    gpu, operation = problem.target.capabilities, problem.operation
+    is_ours = operation.layout == "standard" and not gpu.scales(operation.activations)
+    return gpu.warpgroup_matrix or (is_ours and _has_bindings(problem.settings))
+
+
 def _refusal(problem: Problem) -> str | None:
-    if not _serves(problem.target):
-        return f"the hopper backend needs an sm_90 GPU, got {problem.target.arch}"
-    if problem.operation.activations == "fp16":
-        return "the hopper backend has no kernel for fp16 activations"
+    target = problem.target
+    if problem.operation.layout == "shuffled" and not target.capabilities.warpgroup_matrix:
+        return f"the hopper backend needs an sm_90 GPU for a shuffled weight, got {target.arch}"
+    if not _serves(target):
+        return f"the hopper backend needs an NVIDIA GPU from sm_80 on, got {target.arch}"
     if not _has_bindings(problem.settings):
         # torch brings it from 2.10 on. It must match torch's CUDA, whose NVRTC it then uses.
         major = (torch.version.cuda or "13").split(".")[0]
@@ -69,8 +78,17 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
         multiply(current_stream_handle(device), m, x.data_ptr(), *weight, out.data_ptr(), at_ends)
         return out
 
+    def run_gated(x: Any, codes: Any, scales: Any, bias: Any, out: None, ends: Any) -> Tensor:
+        m = len(ends) - problem.operation.groups
+        y = allocate_on_gpu((m, n // 2), (n // 2, 1), dtype)
+        use_context(device)
+        weight = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr()
+        stream = current_stream_handle(device)
+        multiply(stream, m, x.data_ptr(), *weight, y.data_ptr(), ends.data_ptr())
+        return y
+
     run.takes_any_rank = True  # type: ignore[attr-defined]
-    return run
+    return run_gated if problem.operation.epilogue else run
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,10 +98,15 @@ def _bind(problem: Problem, config: CudaConfig) -> tuple[str, Run]:
     own = operation._replace(groups=min(operation.groups, 2), bias=operation.layout == "standard")
     small = problem._replace(shape=Shape(config.tile_m + 3, min(n, 272 + n % 4), k), operation=own)
     paths = [cache_path(build, problem.settings.cache_dir) for build in config.builds(problem)]
+
+    def is_right(sms: int) -> bool:
+        trial = small._replace(target=replace(problem.target, compute_units=sms))
+        return multiplies_rightly(trial, bind_unchecked(trial, config))
+
     require_right(
         [Binary(f"the kernel {config} at K = {k}", compiler_name(), path) for path in paths],
         problem.target,
-        lambda: multiplies_rightly(small, bind_unchecked(small, config)),
+        lambda: all(map(is_right, config.trial_sms(problem.target.compute_units))),
     )
     return str(config), run
 
@@ -105,4 +128,6 @@ CUDA = Family(
     build=lambda problem, config: _bind(problem.at(1), config),  # one call serves every M
     candidates=ranked_configs,
     precompile=_precompile,
+    suits=_suits,
+    fuses=True,
 )

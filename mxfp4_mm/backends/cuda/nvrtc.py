@@ -4,8 +4,6 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,6 @@ from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.support.files import write_atomically
 
 SOURCE_FOLDER = Path(__file__).with_name("kernels")
-_MAX_THREADS = 32
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -33,7 +30,7 @@ def compiler_name() -> str:
 
 
 def compile_cubin(build: Build, appendix: str = "") -> tuple[bytes, str]:
-    """Machine code and the assembler's report. This needs no GPU."""
+    """Machine code and the assembler's report, or PTX for a "compute_" arch. This needs no GPU."""
     from cuda.bindings import nvrtc
 
     source = (SOURCE_FOLDER / f"{build.name}.cu").read_bytes() + appendix.encode()
@@ -49,8 +46,9 @@ def compile_cubin(build: Build, appendix: str = "") -> tuple[bytes, str]:
         report = log.rstrip(b"\0").decode()
         if failed:
             raise UnsupportedError(f"NVRTC cannot compile {build.name}.cu:\n{report}")
-        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        form = "PTX" if build.arch.startswith("compute_") else "CUBIN"
+        cubin = bytes(checked(getattr(nvrtc, f"nvrtcGet{form}Size")(program)))
+        checked(getattr(nvrtc, f"nvrtcGet{form}")(program, cubin))
     finally:
         checked(nvrtc.nvrtcDestroyProgram(program))
     return cubin, report
@@ -63,7 +61,7 @@ def _digest_of_sources(folder: Path) -> bytes:
 
 
 def cache_path(build: Build, cache_dir: str | None) -> Path:
-    parts = build.arch, build.macros, compiler_name(), _digest_of_sources(SOURCE_FOLDER)
+    parts = build.name, build.arch, build.macros, compiler_name(), _digest_of_sources(SOURCE_FOLDER)
     key = hashlib.sha256(repr(parts).encode())
     folder = cache_dir or platformdirs.user_cache_dir("mxfp4-mm")
     return Path(folder) / f"{build.name}-{key.hexdigest()[:32]}.bin"
@@ -83,9 +81,3 @@ def cached_cubin(build: Build, cache_dir: str | None = None) -> bytes:
         message = f"cannot cache kernels in {path.parent} ({error.strerror}); set MXFP4_CACHE_DIR"
         warnings.warn(message, stacklevel=1)
     return cubin
-
-
-def cached_cubins(builds: Iterable[Build], cache_dir: str | None = None) -> list[bytes]:
-    """`cached_cubin` of each build, in threads. NVRTC runs without the interpreter's lock."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        return list(pool.map(functools.partial(cached_cubin, cache_dir=cache_dir), builds))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from mxfp4_mm.backends.cuda import model
 from mxfp4_mm.backends.cuda.config import KEPT_SIZES, Arguments, Build, CudaConfig, Launch, Multiply
 from mxfp4_mm.backends.cuda.driver import TensorMap, map_encoder
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
@@ -82,8 +83,9 @@ class PipelinedConfig(CudaConfig):
         return 32 * (self._working_warps + self.refills(k))
 
     def refusal(self, problem: Problem) -> str | None:
-        is_task = problem.operation == TASK_OPERATION
-        return super().refusal(problem) if is_task else "it serves only the task's call"
+        if not problem.target.capabilities.warpgroup_matrix:
+            return "it needs wgmma"
+        return None if problem.operation == TASK_OPERATION else "it serves only the task's call"
 
     def for_k(self, k: int) -> "PipelinedConfig":
         """A stage for every step, or else as many as shared memory holds."""
@@ -96,8 +98,23 @@ class PipelinedConfig(CudaConfig):
     def spills(self, problem: Problem) -> bool:
         return self.tile_m >= 64 and self.threads(problem.shape.k) > 640
 
-    def step_of(self, problem: Problem) -> int:
-        return self.step
+    def estimate(self, problem: Problem, rates: model.Rates) -> float:
+        if not self.round_warps:
+            return self.as_tiled().estimate(problem, rates)
+        results = self.tile_m * self.tile_n
+        for_1024_k = model.ring_cycles(
+            rates,
+            multiply=results * rates.multiply_16,
+            decode=self.tile_n * rates.decode_pipelined,
+            quantize=self.tile_m * rates.quantize,
+            load=(2 * self.tile_m + self.tile_n * 17 / 32) * rates.load,
+            warps=self._working_warps,
+        )
+        k = ceil_div(problem.shape.k, self.step * self.split) * self.step
+        tile = (k * for_1024_k + results * rates.store) / 1024
+        tile += rates.exchange * (self.teams * self.split > 1)
+        cycles = model.waves(problem, self.blocks(problem), self.split) * tile
+        return model.microseconds(problem, rates, 1, False, cycles)
 
     def builds(self, problem: Problem) -> list[Build]:
         if not self.round_warps:
@@ -105,7 +122,8 @@ class PipelinedConfig(CudaConfig):
         k, macros = problem.shape.k, vars(self) | self._wgmma_macros()
         macros |= {"quantize_warps": macros.pop("round_warps"), "stages": macros.pop("slots")}
         macros |= {"threads": self.threads(k), "shared_bytes": self.shared_bytes}
-        return [Build.of("pipelined", problem, _ARGUMENTS, k=k, aligned_n=True, **macros)]
+        macros |= self._format_macros(problem, is_prepared=False)
+        return [Build.of("pipelined", problem, _ARGUMENTS, k=k, **macros)]
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
         if not self.round_warps:

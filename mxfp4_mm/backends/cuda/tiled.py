@@ -1,31 +1,41 @@
-"""`tiled.cu`: wgmma, fed by TMA, for every operation from a few rows up."""
+"""`tiled.cu`: a ring of stages in shared memory, for every operation from a few rows up."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from mxfp4_mm.backends.cuda import quantize
+from mxfp4_mm.backends.cuda import model, quantize
 from mxfp4_mm.backends.cuda.config import KEPT_SIZES, Arguments, Build, CudaConfig, Launch, Multiply
-from mxfp4_mm.backends.cuda.driver import TensorMap, map_encoder
+from mxfp4_mm.backends.cuda.driver import TensorMap, map_encoder, no_map
 from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Problem
+from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
 
 _ARGUMENTS = Arguments(
     "TensorMap x_map codes_map",
     "pointer codes scales bias out",
     "u32 m n blocks height",
     "Stack stack",
-    "pointer x quantized row_factors bases range_scan",  # from here on, for the 8-bit path
-    "u32 fallback_words",
+    "pointer x row_factors bases partials",
+    "u32 whole_tiles share",
 )
-_PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast")
+_PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
 _MAX_STAGES = 16
+_PRODUCERS = 4  # warps that copy where there is no TMA
 _REGISTERS = 512  # for each lane of each quarter of an SM
 # What a slab needs beside its accumulators: for each block in a batch, and for the rest.
 _BLOCK_REGISTERS, _OTHER_REGISTERS = 28, 36
-# Up to here, a sum of products of two int8 values of at most 96 stays within 32 bits.
-_MAX_INTEGER_K = 2**31 // 96**2
+
+
+class Schedule(NamedTuple):
+    """See tiled/scheduler.cuh."""
+
+    clusters: int  # that are launched
+    whole_tiles: int
+    shared_tiles: int = 0
+    share: int = 1  # steps of those, for each cluster
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,10 @@ class TiledConfig(CudaConfig):
             "tile_m to be a multiple of 16": self.tile_m % 16 == 0
             or (self.multicast == 1 and (self.bits == 16 or self.tile_m <= 32)),
             "no converters with 8 bits": self.bits == 16 or not self.converters,
-            "a tile that fits shared memory": self.ring(scale_pitch=20)[0] >= 2,
         }
-        for expected, holds in needs.items():
-            if not holds:
-                raise InputError(f"{self!r}: expected {expected}")
-        partials = self.teams * round_up(self.tile_m, 8 * self.split) * self.tile_n * 4
-        if self.exchanges and partials > self.ring(20)[0] * self._stage_bytes(16):
-            raise InputError(f"{self!r}: expected stages that can hold the partial sums")
+        unmet = (expected for expected, holds in needs.items() if not holds)
+        if expected := next(unmet, None) or self._lack_of_room(self.MAX_SHARED_BYTES):
+            raise InputError(f"{self!r}: expected {expected}")
 
     def __str__(self) -> str:
         name = f"tiled {self.tile_m}x{self.tile_n}" + " 8-bit" * (self.bits == 8)
@@ -93,32 +99,60 @@ class TiledConfig(CudaConfig):
         bits = self.tile_m * self.bits + self.tile_n * 4
         return bits * self.step // 8 + self.tile_n * scale_pitch
 
-    def ring(self, scale_pitch: int, is_grouped: bool = False) -> tuple[int, int]:
+    def ring(
+        self, scale_pitch: int, is_grouped: bool = False, room: int = CudaConfig.MAX_SHARED_BYTES
+    ) -> tuple[int, int]:
         """As many stages as fit, and the block's bytes of shared memory. See tiled/geometry.cuh."""
         factors = self.consumer_warps * (self.tile_m + 8 * is_grouped) * 2 * (self.bits == 8)
         stage = self._stage_bytes(scale_pitch) + 24
-        stages = min(_MAX_STAGES, (self.MAX_SHARED_BYTES - factors - 8) // stage)
-        return stages, stages * stage + factors + 8
+        others = factors + 8 + 4 * self.consumer_warps
+        stages = min(_MAX_STAGES, (room - others) // stage)
+        return stages, stages * stage + others
+
+    def _lack_of_room(self, room: int) -> str | None:
+        stages = self.ring(scale_pitch=20, room=room)[0]
+        partials = self.teams * round_up(self.tile_m, 8 * self.split) * self.tile_n * 4
+        if stages < 2:
+            return "a tile that fits shared memory"
+        is_short = self.exchanges and partials > stages * self._stage_bytes(16)
+        return "stages that can hold the partial sums" if is_short else None
 
     def refusal(self, problem: Problem) -> str | None:
-        activations = problem.operation.activations
-        if self.bits == 8 and activations == "bf16":
+        gpu, operation = problem.target.capabilities, problem.operation
+        if self.bits == 8 and operation.activations in ("bf16", "fp16"):
             return "activations that are not quantized need 16 bits"
-        if self.bits == 8 and activations == "mxfp4" and problem.operation.grouped:
-            return "a stack has no integer path"
-        if self.bits == 8 and activations == "mxfp4" and problem.shape.k > _MAX_INTEGER_K:
-            return f"its integer sums could overflow above K = {_MAX_INTEGER_K}"
+        if not gpu.warpgroup_matrix:
+            if self.bits == 8 or self.cluster > 1 or operation.layout == "shuffled":
+                return "8 bits, clusters and the shuffled layout need wgmma and TMA"
+            if self.tile_m % 16:
+                return "without wgmma, tile_m must be a multiple of 16"
+        if lack := self._lack_of_room(gpu.shared_bytes):
+            return f"it needs {lack}"
         return super().refusal(problem)
 
-    def step_of(self, problem: Problem) -> int:
-        return self.step
+    def _widened(self, problem: Problem) -> "TiledConfig | None":
+        """What runs in the place of int8 for MXFP4, which tuning tables of 0.2.0 can name."""
+        is_integer = self.bits == 8 and problem.operation.activations == "mxfp4"
+        return replace(self, bits=16, step=128 * self.teams) if is_integer else None
 
     def blocks_along(self, n: int) -> int:
         return ceil_div(n, self.tile_n * self.multicast) * self.cluster
 
+    def _is_prepared(self, problem: Problem) -> bool:
+        """Whether `quantize_a.cu` must first make x the values to multiply. TMA cannot gather."""
+        activations, is_half = problem.operation.activations, problem.operation.dtype == "float16"
+        is_done_here = activations == "fp16" or (activations == "mxfp4" and self.converters)
+        is_rounded = not is_done_here and (activations != "bf16" or is_half)
+        return self.bits == 16 and (is_rounded or problem.operation.epilogue is not None)
+
     def _reorders(self, problem: Problem) -> bool:
-        """Whether x comes from `quantize_a.cu` in whole panels, in the cheaper decoding's order."""
-        return self.bits == 16 and problem.operation.activations == "mxfp4" and not self.converters
+        """Whether x then comes in whole panels, in the cheaper decoding's order."""
+        return self._is_prepared(problem) and problem.operation.activations in ("bf16", "mxfp4")
+
+    def _short_m(self, problem: Problem) -> int:
+        """A group's last tile may have few rows. Under 64, decoding sets the pace anyway."""
+        is_useful = problem.operation.grouped and self.tile_m >= 64 and not self.exchanges
+        return self.tile_m // 32 * 16 * is_useful
 
     def _share_registers(self, converters: int, problem: Problem) -> dict[str, int]:
         """The block's warps, the length of a batch, and the registers of each role.
@@ -126,69 +160,72 @@ class TiledConfig(CudaConfig):
         Registers of 0 mean equal shares. Only whole warpgroups can hand theirs over, so that pads
         the block with idle warps.
         """
-        warps = self.consumer_warps + 1 + converters
-        promotes = self.bits == 8 and problem.operation.activations == "fp8"
+        has_tma = problem.target.capabilities.warpgroup_matrix
+        producers = 1 if has_tma else _PRODUCERS
+        warps = self.consumer_warps + producers + converters
+        promotes = self.bits == 8
         sums = self.slabs * self.tile_m // 2
         totals = (sums if sums <= 80 else sums // 2) * promotes  # see `Totals` in consumer.cuh
         groups, consumers = ceil_div(warps, 4), self.consumer_warps // 4
         equal = _REGISTERS // groups // 8 * 8
-        is_lean = promotes and not problem.operation.grouped  # a stack's scheduler needs more
+        is_lean = promotes and sums > 64 and not problem.operation.grouped  # a stack's needs more
         others = 24 if is_lean else 40 if consumers <= 2 or converters else 32
         raised = min(240, (equal * groups - others * (groups - consumers)) // consumers // 8 * 8)
+        outliers = 16 * (problem.operation.activations == "fp16" and self.exchanges)
 
         def needed(batch: int) -> int:
-            return sums + totals + (batch * _BLOCK_REGISTERS + _OTHER_REGISTERS) * self.slabs
+            each_slab = batch * _BLOCK_REGISTERS + _OTHER_REGISTERS
+            return sums + totals + outliers + each_slab * self.slabs
 
-        batch = 2 if self.slabs == 1 and needed(2) <= max(equal, raised) else 1
+        raised *= has_tma  # no other GPU moves registers between warps
+        batch = 2 if has_tma and self.slabs == 1 and needed(2) <= max(equal, raised) else 1
         if needed(batch) <= equal or raised <= equal or (converters and warps % 4):
             raised = others = 0
         shares = {"batch": batch, "consumer_registers": raised, "producer_registers": others}
-        return {"warps": 4 * groups if raised else warps, **shares}
+        return {"warps": 4 * groups if raised else warps, "producers": producers, **shares}
 
     def builds(self, problem: Problem) -> list[Build]:
-        activations, shuffled = (
-            problem.operation.activations,
-            problem.operation.layout == "shuffled",
-        )
-        quantizes = activations == "mxfp4" and self.converters > 0
-        is_prepared = self.bits == 16 and activations != "bf16" and not quantizes
-        formats, converters = self._format_macros(problem, is_prepared), 0
-        if self.bits == 16 and (formats["activations"] or formats["half_x"]):
-            # For fp16: as many as fill the producer's warpgroup, and another if one fits.
-            has_room = self.consumer_warps <= 8 and self.slabs * self.tile_m <= 128
-            converters = self.converters or (7 if has_room else 3)
+        if widened := self._widened(problem):
+            return widened.builds(problem)
+        operation, gpu = problem.operation, problem.target.capabilities
+        is_prepared, shuffled = self._is_prepared(problem), operation.layout == "shuffled"
+        converters = self.converters * (operation.activations == "mxfp4" and not is_prepared)
         registers = self._share_registers(converters, problem)
         ragged = problem.shape.k % (self.step if shuffled else 512) != 0
-        layout = 20 if ragged and not shuffled else 16, problem.operation.grouped
-        wide = self if self.bits == 16 else replace(self, bits=16, step=128 * self.teams)
-        (stages, shared_bytes), (wide_stages, wide_bytes) = self.ring(*layout), wide.ring(*layout)
+        scale_pitch = 20 if ragged and not shuffled else 16
+        stages, shared_bytes = self.ring(scale_pitch, operation.grouped, gpu.shared_bytes)
         own = Build.of(
             "tiled",
             problem,
             _ARGUMENTS,
             **{name: value for name, value in vars(self).items() if name in _PLAIN_MACROS},
             threads=32 * registers.pop("warps"),
-            shared_bytes=max(shared_bytes, wide_bytes),
+            shared_bytes=shared_bytes,
             converters=converters,
-            step_8=self.step,
-            stages_8=stages if self.bits == 8 else 0,
-            step_16=wide.step,
-            stages_16=wide_stages,
+            stages=stages,
             ragged_k=ragged,
             reordered_x=self._reorders(problem),
+            short_m=self._short_m(problem),
+            stream_k=self._shares_tiles(problem.shape.k),
             **registers,
-            **formats,
-            **self._wgmma_macros(),
+            **self._format_macros(problem, is_prepared),
+            **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
         )
         first = quantize.build_to_8_bits if self.bits == 8 else quantize.build_to_bf16
-        return [first(problem)] * (is_prepared or self.bits == 8) + [own]
+        adding = own._replace(name="stream_k", threads=32 * self.consumer_warps, shared_bytes=0)
+        is_second = is_prepared or self.bits == 8
+        return [first(problem)] * is_second + [own] + [adding] * self._shares_tiles(problem.shape.k)
 
     def _code_panels(self, problem: Problem) -> TensorMap:
         """In either layout, a box is 128 values of each of the tile's weight rows."""
         _, n, k = problem.shape
         if problem.operation.layout == "shuffled":
             return TensorMap((128, k // 16, n // 16), (128, 8 * k), (128, 8, self.tile_n // 16))
-        if groups := problem.operation.stacked:
+        groups, gate = problem.operation.stacked, problem.operation.epilogue
+        if gate and not gate[-1]:  # A box takes rows from the two halves in turn.
+            shape = k // 2, 2, groups * n - n // 2
+            return TensorMap(shape, (n * k // 4, k // 2), (64, 2, self.tile_n // 2))
+        if groups:
             return TensorMap((k // 2, n, groups), (k // 2, n * k // 2), (64, self.tile_n, 1))
         return TensorMap((k // 2, n), (k // 2,), (64, self.tile_n))
 
@@ -199,31 +236,91 @@ class TiledConfig(CudaConfig):
             return ceil_div(m, tiles)
         return round_up(ceil_div(m, tiles), 8 * self.multicast)
 
+    def _shares_tiles(self, k: int) -> bool:
+        return False
+
+    def schedule(self, tiles: int, clusters: int, k: int) -> Schedule:
+        """How `clusters` that can run at once take the `tiles` of a cluster's size."""
+        return Schedule(tiles if self.exchanges else min(tiles, clusters), tiles)
+
+    def _step_cycles(self, problem: Problem, rates: model.Rates) -> float:
+        is_8, operation, rows = self.bits == 8, problem.operation, float(self.tile_m)
+        if short := self._short_m(problem):
+            # Cutting the groups at that height would make one more tile of each tall one.
+            tiles = model.row_tiles(problem, self.tile_m)
+            tall = min(max(model.row_tiles(problem, short) - tiles, 0), tiles)
+            rows = short + (self.tile_m - short) * tall / tiles
+        decode = rates.decode_reordered if self._reorders(problem) else rates.decode_in_order
+        converts = operation.activations == "mxfp4" and self.converters > 0
+        x_bytes = self.tile_m * self.bits / 8 / self.multicast
+        for_1024_k = model.ring_cycles(
+            rates,
+            multiply=rows * self.tile_n * (rates.multiply_8 if is_8 else rates.multiply_16),
+            decode=self.tile_n * (rates.decode_8 if is_8 else decode),
+            quantize=self.tile_m * rates.quantize * converts,
+            load=(x_bytes + self.tile_n * 17 / 32) * rates.load,
+            warps=self.consumer_warps,
+        )
+        is_unaligned = operation.layout == "standard" and problem.shape.k % 512 > 0
+        return self.step / 1024 * for_1024_k * (1 + rates.unaligned_scales * is_unaligned)
+
+    def estimate(self, problem: Problem, rates: model.Rates) -> float:
+        blocks, k = self.blocks(problem), problem.shape.k
+        step, results = self._step_cycles(problem, rates), self.tile_m * self.tile_n / 1024
+        tile = ceil_div(k, self.step * self.split) * step + results * rates.store
+        tile += rates.exchange * self.exchanges
+        schedule = self.schedule(blocks // self.cluster, self._resident(problem), k)
+        cycles = model.waves(problem, schedule.whole_tiles * self.cluster, self.cluster) * tile
+        if schedule.shared_tiles:
+            slots = (schedule.clusters + schedule.shared_tiles) / self._resident(problem)
+            cycles += schedule.share * step + slots * results * rates.partials
+        prepares_x = self.bits == 8 or self._is_prepared(problem)
+        launches = 1 + prepares_x + (schedule.shared_tiles > 0)
+        return model.microseconds(problem, rates, launches, prepares_x, cycles)
+
+    def _resident(self, problem: Problem) -> int:
+        return max(problem.target.compute_units // self.cluster, 1)
+
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
-        (_, n, k), groups, launch = problem.shape, problem.operation.stacked, launches[-1]
-        row_bytes = 2 * round_up(k, 128 if self._reorders(problem) else 1)
-        row_bytes = row_bytes if self.bits == 16 else quantize.eight_bit_row_bytes(k)
-        codes_map, pack, blocks = map_encoder(self._code_panels(problem)), _ARGUMENTS.pack, k // 32
-        resident = max(problem.target.compute_units // self.cluster, 1) * self.cluster
+        if widened := self._widened(problem):
+            return widened.bind(problem, launches)
+        (_, n, k), groups, pack = problem.shape, problem.operation.stacked, _ARGUMENTS.pack
+        *before, launch = launches[: len(launches) - self._shares_tiles(k)]
+        has_whole_panels = self.bits == 8 or self._reorders(problem)
+        row_bytes = round_up(k, 128 if has_whole_panels else 1) * self.bits // 8
+        encoder = map_encoder if problem.target.capabilities.warpgroup_matrix else no_map
+        codes_map, blocks = encoder(self._code_panels(problem)), k // 32
+        slot_bytes = 4 * self.multicast * self.tile_m * self.tile_n
 
         @functools.lru_cache(maxsize=KEPT_SIZES)
-        def sizes_at(m: int) -> tuple[int, Callable[[int], bytes], int]:
-            """The grid, the map of x, and the rows of a tile."""
-            grid = self._most_row_tiles(m, groups) * self.blocks_along(n)
+        def sizes_at(m: int) -> tuple[int, Callable[[int], bytes], int, int, int, int]:
+            """The grid, the map of x, the rows of a tile, and the rest of the schedule."""
+            tiles = self._most_row_tiles(m, groups) * self.blocks_along(n) // self.cluster
             height = self.tile_m if groups else self._even_height(m)
             x_map = TensorMap((row_bytes, m), (row_bytes,), (128, height // self.multicast))
-            return grid if self.exchanges else min(grid, resident), map_encoder(x_map), height
+            schedule = self.schedule(tiles, self._resident(problem), k)
+            return schedule.clusters * self.cluster, encoder(x_map), height, *schedule[1:]
 
         def multiply(
             stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int,
-            eight_bit: tuple[int, ...] = (0,) * 6,
+            eight_bit: tuple[int, int, int] | None = None,
         ) -> None:  # fmt: skip
-            grid, x_map, height = sizes_at(m)
-            arguments = pack(
-                x_map(x), codes_map(codes), codes, scales, bias, out, m, n, blocks, height, ends,
-                groups, *eight_bit,
-            )  # fmt: skip
-            launch(stream, arguments, grid, 1, 1)
+            grid, x_map, height, whole_tiles, shared_tiles, share = sizes_at(m)
+            slots = shared_tiles and grid // self.multicast + shared_tiles
+            partials = slots and borrow_on_gpu(slots * slot_bytes, stream)
+            try:
+                arguments = pack(
+                    x_map(x), codes_map(codes), codes, scales, bias, out, m, n, blocks, height,
+                    ends, groups, *(eight_bit or (x, 0, 0)), partials, whole_tiles, share,
+                )  # fmt: skip
+                launch(stream, arguments, grid, 1, 1)
+                if slots:
+                    launches[-1](
+                        stream, arguments, shared_tiles * self.multicast, -(-height // 8), 1
+                    )
+            finally:
+                if slots:
+                    give_back_on_gpu(partials)
 
         after = quantize.after_8_bits if self.bits == 8 else quantize.after_bf16
-        return after(problem, launches[0], multiply) if len(launches) > 1 else multiply
+        return after(problem, before[0], multiply) if before else multiply

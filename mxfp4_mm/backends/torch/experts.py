@@ -12,13 +12,24 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     bins = torch.where((index < 0) | (index >= experts), experts, index).flatten()
     bins, order = bins.sort(stable=True)
     numbers = torch.arange(experts, dtype=bins.dtype, device=bins.device)
     ends = (bins <= numbers[:, None]).sum(1, dtype=torch.int32)
+    return order, ends, order.argsort().int().view(index.shape)
+
+
+def sort_rows(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    order, ends, places = _sort(index, experts)
     rows = x[:, None].expand(-1, index.shape[1], -1).flatten(0, 1).index_select(0, order)
-    return rows, ends, order.argsort().int().view(index.shape)
+    return rows, ends, places
+
+
+def route(index: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The ends, followed by the token of each sorted row; and each choice's row."""
+    order, ends, places = _sort(index, experts)
+    return torch.cat((ends, order.int() // index.shape[1])), places
 
 
 def swiglu(

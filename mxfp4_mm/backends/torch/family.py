@@ -25,7 +25,7 @@ def multiply_in_chunks(
         out[:, rows] = sums if bias is None else sums + bias[rows]
 
 
-def _rounded(x: Tensor, activations: str) -> Tensor:
+def rounded(x: Tensor, activations: str) -> Tensor:
     if activations == "fp16":
         return x.float()
     if activations == "fp8":
@@ -39,7 +39,7 @@ def torch_linear(
     activations: str, x: Any, codes: Any, scales: Any, bias: Any, out: Any = None, ends: Any = None
 ) -> Tensor:
     out = x.new_empty((len(x), codes.shape[-2])) if out is None else out
-    values, start = _rounded(x, activations), 0
+    values, start = rounded(x, activations), 0
     if ends is None:
         is_late = activations == "mxfp4" and bias is not None  # which keeps 0.1.0's very bits
         multiply_in_chunks(values, codes, scales, None if is_late else bias, out)

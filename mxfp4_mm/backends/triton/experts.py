@@ -1,6 +1,7 @@
 """The launches around the experts' two products. `backends.torch.experts` has their twins."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class TritonSteps:
 
     def run(self, step: str, tensors: Sequence[Tensor], values: Sequence[Any]) -> Any:
         """One of the steps below, whose kernels are checked when they are new."""
-        is_many = step == "sort_rows" and tensors[1].numel() > FEW_PAIRS
+        is_many = step in ("sort_rows", "route") and tensors[-1].numel() > FEW_PAIRS
         key = step, is_many, tuple((each.dtype, each.shape[-1]) for each in tensors), tuple(values)
         if key not in self._checked:
             trial = functools.partial(_trial, self._target.device, *key)
@@ -54,10 +55,12 @@ class TritonSteps:
             with torch.cuda.device(self._target.device):
                 self.run(*arguments)
 
-        jobs: list[tuple[Any, ...]] = [
-            ("sort_rows", [meta(tokens, hidden), meta(tokens, 1, dtype=torch.int64)], [experts])
-            for tokens in (1, FEW_PAIRS + 1)
-        ]
+        jobs: list[tuple[Any, ...]] = []
+        for tokens, kind in itertools.product((1, FEW_PAIRS + 1), (torch.int64, torch.int32)):
+            index = meta(tokens, 1, dtype=kind)
+            jobs += [("sort_rows", [meta(tokens, hidden), index], [experts])]
+            if gate and self._target.capabilities.vendor == "nvidia":  # whose kernels gather
+                jobs += [("route", [index], [experts])]
         places, ends = meta(1, 1, dtype=torch.int32), meta(experts, dtype=torch.int32)
         for kind in {dtype, torch.float32}:  # routers give their weights in either
             jobs += [("sum_rows", [meta(1, hidden), places, meta(1, 1, dtype=kind), ends], [])]
@@ -71,13 +74,22 @@ class TritonSteps:
         if few := FEW_PAIRS * (pairs <= FEW_PAIRS):
             programs += ceil_div(experts, _CHOICES_AT_A_TIME)
         else:
-            operands = index, ends, places, pairs, experts, _PAIRS_AT_A_TIME
+            operands = index, ends, places, pairs, None, experts, _PAIRS_AT_A_TIME
             self._launch(place_pairs_kernel, experts + 1, *operands, warps=8)
         self._launch(
             *(spread_rows_kernel, programs, x, index, rows, ends, places, tokens, choices),
             *(experts, width, self._columns, _CHOICES_AT_A_TIME, few),
         )
         return rows, ends, places
+
+    def route(self, index: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+        pairs = index.numel()
+        routing = index.new_empty(experts + pairs, dtype=torch.int32)
+        places = routing.new_empty(index.shape)
+        step, warps = (FEW_PAIRS, 2) if pairs <= FEW_PAIRS else (_PAIRS_AT_A_TIME, 8)
+        operands = index, routing, places, pairs, index.shape[1], experts, step
+        self._launch(place_pairs_kernel, experts + 1, *operands, warps=warps)
+        return routing, places
 
     def swiglu(
         self, rows: Tensor, alpha: float, limit: float | None, shift: float, interleaved: bool
@@ -101,11 +113,12 @@ def _trial(
     device: torch.device, step: str, is_many: bool, kinds: Any, values: Any, run: Any
 ) -> bool:
     """`run` against its twin, on tensors of these dtypes and widths."""
-    random, choices = torch.Generator().manual_seed(0), 1 if step == "swiglu" else kinds[1][1]
+    random, sorts = torch.Generator().manual_seed(0), step in ("sort_rows", "route")
+    choices = 1 if step == "swiglu" else kinds[step != "route"][1]
     tokens = FEW_PAIRS // choices + 1 if is_many else min(FEW_PAIRS // choices, 5) or 1
     rows = tokens * choices if step == "sum_rows" else tokens
-    tensors = [torch.randn(rows, kinds[0][1], generator=random)]
-    if step == "sort_rows":
+    tensors = [torch.randn(rows, kinds[0][1], generator=random)] * (step != "route")
+    if sorts:
         tensors += [torch.randint(-1, values[0], (tokens, choices), generator=random)]
     elif step == "sum_rows":
         tensors += [torch.randperm(rows, generator=random).view(tokens, choices)]
@@ -116,6 +129,6 @@ def _trial(
     tensors = [each.to(dtype) for each, (dtype, _) in zip(tensors, kinds, strict=True)]
     result = run(*(each.to(device) for each in tensors), *values)
     expected = getattr(twins, step)(*tensors, *values)
-    if step == "sort_rows":
+    if sorts:
         return all(torch.equal(a.cpu(), b) for a, b in zip(result, expected, strict=True))
     return agrees(result.view(-1), expected.view(-1))

@@ -31,17 +31,21 @@ def _tl_row_and_columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.
     return tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * COLUMNS + tl.arange(0, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "choices"])
 def place_pairs_kernel(
     index_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     places_ptr: tl.tensor,
     pairs: tl.tensor,
+    choices: tl.tensor,
     EXPERTS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A stable counting sort. A program counts the pairs before its bin, then numbers its own."""
+    """A stable counting sort. A program counts the pairs before its bin, then numbers its own.
+
+    Unless `choices` is None, the ends are followed by the token of each place.
+    """
     _tl_follow_previous_kernel(OVERLAP)
     own, before = tl.program_id(0), tl.zeros((STEP,), tl.int32)
     for first in range(0, pairs, STEP):
@@ -52,6 +56,9 @@ def place_pairs_kernel(
         pair = first + tl.arange(0, STEP)
         is_ours = (_tl_bins(index_ptr, pair, pairs, EXPERTS) == own) & (pair < pairs)
         tl.store(places_ptr + pair, end - 1 + tl.cumsum(is_ours.to(tl.int32), 0), is_ours)
+        if choices is not None:
+            place = end - 1 + tl.cumsum(is_ours.to(tl.int32), 0)
+            tl.store(ends_ptr + EXPERTS + place, pair // choices, is_ours)
         end += tl.sum(is_ours.to(tl.int32))
     tl.store(ends_ptr + own, end, own < EXPERTS)
 

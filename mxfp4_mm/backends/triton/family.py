@@ -1,7 +1,8 @@
 """The Triton kernels as a family. Importing this needs no Triton."""
 
+import shutil
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ from mxfp4_mm.layouts import shuffled_scale_shape
 from mxfp4_mm.problem import TASK_OPERATION, Problem, Run
 from mxfp4_mm.shapes import TASK_SHAPES
 from mxfp4_mm.target import Target
+
+
+@cache
+def has_c_compiler() -> bool:
+    """Triton needs one, which a machine that runs only the CUDA kernels may lack."""
+    return any(map(shutil.which, ("gcc", "clang")))
 
 
 def triton_serves(target: Target) -> bool:

@@ -20,6 +20,11 @@ from mxfp4_mm.target import Capabilities
 Tensor = torch.Tensor
 
 
+def rounded_to_bf16(activations: str, gpu: Capabilities, x: Tensor) -> Tensor:
+    """The "fp8" or "mxfp4" values of x."""
+    return (_quantize_fp8(x, False) if activations == "fp8" else _quantize_fp4(x, False, gpu))[0]
+
+
 def _quantize_fp8(x: Tensor, is_scaled: bool) -> tuple[Tensor, Tensor | None]:
     """Without a scaled matrix instruction, the FP8 values go to the bf16 one."""
     m, k = x.shape

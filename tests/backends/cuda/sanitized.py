@@ -9,41 +9,60 @@ import sys
 import torch
 
 from mxfp4_mm import MXFP4Experts, MXFP4Weight, Swiglu, gemm, grouped_linear
+from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.driver import load_kernels
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
-from tests.backends.cuda.cases import GROUPED_MODES, product_of, random_case, variants_of
+from tests.backends.cuda.cases import GATES, GROUPED_MODES, product_of, random_case, variants_of
 
 
-def run_variants(mode: str) -> None:
-    for size in ((3, 32, False), (69, 2912, True), (132, 4096, False)):
-        product = product_of(mode, *size)
+def variants_at(mode: str, sizes, **more):
+    """Each product with its variants, which are compiled together."""
+    for size in sizes:
+        product = product_of(mode, *size, **more)
         configs = variants_of(product)
         load_kernels((b for config in configs for b in config.builds(product.problem())), 0, None)
-        whole = random_case(product, 259, device="cpu")
-        wide = whole._replace(scales=whole.scales.clone())
-        wide.scales[0, 0] = 255
+        yield product, configs
+
+
+def run_variants(mode: str, arch: str = "sm_90") -> None:
+    sizes = (3, 32, False), (69, 2912, True), (132, 4096, False)
+    for product, configs in variants_at(mode, sizes, arch=arch):
+        case = random_case(product, 259, device="cpu")
+        case.scales[0, 0], case.scales[-1, -1] = 255, 90  # outliers, where there are any
         for config in configs:
-            has_fallback = isinstance(config, TiledConfig) and config.bits == 8
-            for case in (whole, wide) if has_fallback else (whole,):
-                case._replace(x=case.x[: config.tile_m - 3]).run(config)
+            case._replace(x=case.x[: config.tile_m - 3]).run(config)
+
+
+def run_gates() -> None:
+    for mode, config, arch in (
+        ("grouped bf16", DirectConfig(8, 32, 8), "sm_90"),
+        ("grouped bf16", TiledConfig(64, 128), "sm_90"),
+        ("grouped fp8", TiledConfig(64, 128, 8), "sm_90"),
+        ("grouped fp16", TiledConfig(64, 128), "sm_80"),
+    ):
+        for gate in GATES:
+            case = random_case(product_of(mode, 70, 160, gate=gate, arch=arch), 20, device="cpu")
+            case.scales[-1, -1, -1], case.ends[-1] = 90, 77
+            case.run(config, torch.arange(80) % 20)
 
 
 def run_stacks(mode: str) -> None:
     """The last two weights have no rows, and no memory either, so a read of them would show."""
-    for size in ((3, 32, False), (69, 2912, True), (132, 1024, False)):
-        product = product_of(mode, *size)
-        configs = variants_of(product)
-        load_kernels((b for config in configs for b in config.builds(product.problem())), 0, None)
+    for product, configs in variants_at(
+        mode, ((3, 32, False), (69, 2912, True), (132, 1024, False))
+    ):
         whole = random_case(product._replace(groups=3), 300, device="cpu")._replace(product=product)
         wide = whole._replace(scales=whole.scales.clone())
         wide.scales[2, 0, 0] = 255
         for config in configs:
-            m, has_fallback = config.tile_m + 9, getattr(config, "bits", 16) == 8
+            m = config.tile_m + 9
+            has_outliers = getattr(config, "bits", 16) == 8 or mode.endswith("fp16")
             for case, ends in (
                 (whole, [3, -7, m - 2, 0, 5]),
                 (wide, [1, 2, 2**31 - 1, -(2**31), m]),
             ):
-                if case is whole or has_fallback or size[0] == 3:
+                if case is whole or has_outliers or product.n == 3:
                     case._replace(x=case.x[:m], ends=torch.tensor(ends).int()).run(config)
 
 
@@ -58,7 +77,10 @@ def run_others() -> None:
     for mode, bits in (("bf16", 16), ("fp8", 8)):
         case = random_case(product_of(mode, 8600, 640), 20, device="cpu")
         case.run(TiledConfig(32, 64, bits, multicast=2))
-    # Two blocks of a cluster, and then several tiles for each block, leave the 8-bit path together.
+    for mode, bits, sms in (("bf16", 16, 132), ("fp8", 8, 4)):
+        case = random_case(product_of(mode, 277, 2080, sms=sms), 70, device="cpu")
+        case.run(StreamKConfig(32, 128, bits))
+    # Outliers, with several tiles for each block.
     for mode in ("fp8", "grouped fp8"):
         case = random_case(product_of(mode, 2100, 160), 200, device="cpu")
         case.scales[..., 0, 0] = 255
@@ -84,7 +106,10 @@ def run_experts() -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "others":
         run_experts()
+        run_gates()
         run_others()
+    elif sys.argv[1] == "sm_80":
+        run_variants("bf16", "sm_80")
     elif sys.argv[1] in GROUPED_MODES:
         run_stacks(sys.argv[1])
     else:

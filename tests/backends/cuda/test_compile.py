@@ -1,17 +1,19 @@
-"""The Hopper kernels compile cleanly, and are cached on disk. This needs no GPU."""
+"""The CUDA kernels compile cleanly, and are cached on disk. This needs no GPU."""
 
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.heuristic import ranked_configs
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
 from mxfp4_mm.shapes import TASK_SHAPES
-from tests.backends.cuda.cases import GROUPED_MODES, MODES, Product, choosable, product_of
+from tests.backends.cuda.cases import GATES, GROUPED_MODES, MODES, Product, choosable, product_of
 
 pytest.importorskip("cuda.bindings", reason="needs cuda-bindings: the nvrtc extra")
 
@@ -23,7 +25,9 @@ BUILD = DirectConfig(8, 16, 8).builds(Product(16, 64).problem())[0]
 
 
 def complaints(configs, product):
-    builds = {build: config for config in configs for build in config.builds(product.problem())}
+    problem = product.problem()
+    problem = problem._replace(target=replace(problem.target, is_stand_in=False))
+    builds = {build: config for config in configs for build in config.builds(problem)}
     with ThreadPoolExecutor(4) as pool:
         reports = [report for _, report in pool.map(compiler.compile_cubin, builds)]
     found = zip(builds.values(), (re.findall(COMPLAINT, each) for each in reports), strict=True)
@@ -36,6 +40,40 @@ def complaints(configs, product):
 def test_every_variant_compiles_cleanly(mode, n, k, half):
     product = product_of(mode, n, k, half)
     assert not complaints(choosable(product), product)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", GROUPED_MODES)
+@pytest.mark.parametrize(("k", "gate"), [*zip((2880, 2048), GATES, strict=True)])
+def test_every_variant_compiles_cleanly_with_a_gate(mode, k, gate):
+    product = product_of(mode, 4096, k, gate=gate)
+    assert not complaints(choosable(product), product)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "mode", "k", "gate"),
+    [
+        ("sm_80", "bf16", 4096, None),
+        ("sm_80", "mxfp4", 2880, None),
+        ("sm_80", "grouped bf16", 2880, GATES[0]),
+        ("sm_86", "fp16", 4096, None),
+        ("sm_89", "grouped fp8", 2048, GATES[1]),
+        ("sm_100", "bf16", 2880, None),
+        ("sm_120", "grouped bf16", 4096, None),
+    ],
+    ids=str,
+)
+def test_the_other_gpus_variants_compile_cleanly(arch, mode, k, gate):
+    product = product_of(mode, 4096, k, gate=gate, arch=arch)
+    assert len(choosable(product)) > 3 and not complaints(choosable(product), product)
+
+
+def test_a_stand_in_gets_the_older_gpus_ptx():
+    builds = StreamKConfig(64, 128).builds(product_of("fp8", 16, 4096, arch="sm_80").problem())
+    ptx = [compiler.compile_cubin(build)[0].decode() for build in builds]
+    assert len(ptx) == 3 and all(".target sm_80" in each for each in ptx)
+    assert "mma.sync" in ptx[1] and not re.search("wgmma|griddepcontrol|e4m3", "".join(ptx))
 
 
 @pytest.mark.slow
@@ -110,4 +148,4 @@ def test_the_disk_cache_is_used_and_repairs_itself(tmp_path, compiled):
 def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, compiled):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="cannot cache kernels in .*; set MXFP4_CACHE_DIR"):
-        assert compiler.cached_cubins([BUILD], tmp_path / "file" / "cache") == [b"code"]
+        assert compiler.cached_cubin(BUILD, tmp_path / "file" / "cache") == b"code"

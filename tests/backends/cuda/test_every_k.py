@@ -23,16 +23,24 @@ def has_k_compiled_in(config):
 
 
 def variants():
-    for mode in (*MODES, *GROUPED_MODES):
-        for config in filter(has_k_compiled_in, variants_of(product_of(mode, 16, 64))):
-            yield pytest.param(mode, config, id=f"{mode}-{config}".replace(" ", "-"))
+    """An A100 differs from the H100 in few instructions here, so one mode of each rounding does."""
+    for arch, modes in (("sm_90", (*MODES, *GROUPED_MODES)), ("sm_80", ("bf16", "mxfp4"))):
+        for mode in modes:
+            for config in filter(
+                has_k_compiled_in, variants_of(product_of(mode, 16, 64, arch=arch))
+            ):
+                yield pytest.param(
+                    arch, mode, config, id=f"{arch}-{mode}-{config}".replace(" ", "-")
+                )
 
 
-@pytest.mark.parametrize(("mode", "config"), [*variants()])
-def test_it_is_right_at_every_k(mode, config):
+@pytest.mark.parametrize(("arch", "mode", "config"), [*variants()])
+def test_it_is_right_at_every_k(arch, mode, config):
     from mxfp4_mm.backends.cuda.driver import load_kernels
 
-    products = [product_of(mode, 272, k) for k in (TASK_KS if mode == "task" else STANDARD_KS)]
+    products = [
+        product_of(mode, 272, k, arch=arch) for k in (TASK_KS if mode == "task" else STANDARD_KS)
+    ]
     builds = [b for each in products for b in config.for_k(each.k).builds(each.problem())]
     load_kernels(builds, torch.cuda.current_device(), None)
     wrong = []

@@ -1,4 +1,4 @@
-"""The Hopper kernels on a stack of weights, on an H100 and against float64."""
+"""The CUDA kernels on a stack of weights, on an H100 and against float64."""
 
 import pytest
 import torch
@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from mxfp4_mm import MXFP4Weight, grouped_linear, precompile
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
-from tests.backends.cuda.cases import GROUPED_MODES, bind_multiply, product_of, random_case
-from tests.backends.cuda.test_kernels import SIZES, load_variants, variants
+from tests.backends.cuda.cases import GATES, GROUPED_MODES, bind_multiply, product_of, random_case
+from tests.backends.cuda.test_kernels import SIZES, variants
 
 pytestmark = pytest.mark.hopper
 
@@ -37,7 +37,6 @@ def run(case):
 
 @pytest.mark.parametrize(("product", "config"), variants(SIZES, GROUPED_MODES))
 def test_ragged_groups_are_right_and_repeat(product, config):
-    load_variants(product)
     rows = config.tile_m
     case = with_ends(
         random_case(product, 4 * rows + 9), [1, 1, 2 * rows + 4, 3 * rows + 4, 3 * rows + 7]
@@ -73,14 +72,55 @@ def test_all_rows_in_one_group_or_in_none(mode, config, ends):
     case.assert_right(case.run(config))
 
 
-def test_what_is_unused_does_not_leave_the_8_bit_path():
-    """The two paths round their sums differently, so the bits show which one ran."""
+def test_what_is_unused_changes_no_result():
     case = with_ends(random_case(product_of("grouped fp8", 256, 2880), 400), [90, 90, 7, 300, 300])
     expected = case.run(EIGHT_BITS)
     case.scales[[1, 2, 4]], case.x[300:] = 255, torch.nan
     assert torch.equal(case.run(EIGHT_BITS), expected)
-    case.scales[3, -1, -1] = 90
-    assert not torch.equal(case.run(EIGHT_BITS)[:90], expected[:90])
+
+
+@pytest.mark.parametrize(
+    ("mode", "config"), [*KINDS[3:], ("grouped bf16", TiledConfig(96, 128))], ids=str
+)
+def test_tiles_on_both_sides_of_the_short_height(mode, config):
+    short = config.tile_m // 32 * 16
+    counts = torch.tensor([short, short + 1, config.tile_m + short, config.tile_m + short + 1, 1])
+    case = random_case(product_of(mode, 132, 672, sms=2), int(counts.sum()))
+    case = with_ends(case, counts.cumsum(0).tolist())
+    case.assert_right(case.run(config))
+
+
+def assert_gathers_and_gates(product, config):
+    rows = config.tile_m
+    case = random_case(product, rows + 5)
+    case = with_ends(case, [1, 1, rows + 4, rows + 4 + rows // 2, 2 * rows + 7])
+    case.x.mul_(product.k**-0.5 * 4), case.bias.div_(16)
+    case.scales[2, -1, 0], case.scales[3, 1, -1], case.x[3, 0] = 90, 255, torch.nan
+    sources = torch.arange(2 * rows + 9, device="cuda") * 7 % len(case.x)
+    case.assert_right(case.run(config, sources), sources)
+
+
+@pytest.mark.parametrize(("product", "config"), variants([(278, 1120, False)], GROUPED_MODES))
+def test_every_variant_gathers_and_gates(product, config):
+    assert_gathers_and_gates(product._replace(gate=GATES[config.tile_m // 16 % 2]), config)
+
+
+@pytest.mark.parametrize(
+    ("mode", "config", "arch"),
+    [
+        *((*kind, "sm_90") for kind in KINDS),
+        ("grouped fp8", DirectConfig(8, 32, 8), "sm_90"),
+        ("grouped fp16", TiledConfig(64, 128), "sm_90"),
+        ("grouped bf16", TiledConfig(64, 256, slabs=2), "sm_80"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("gate", GATES, ids=["interleaved", "halves"])
+@pytest.mark.parametrize(
+    ("n", "k", "half"), [(6, 32, False), (274, 1120, True), (520, 1024, False)]
+)
+def test_both_kinds_of_gate_at_any_size(mode, config, arch, gate, n, k, half):
+    assert_gathers_and_gates(product_of(mode, n, k, half, gate=gate, arch=arch), config)
 
 
 @pytest.mark.parametrize(("mode", "config"), [*KINDS, ("grouped bf16", "triton")], ids=str)
@@ -121,7 +161,7 @@ def test_precompiling_leaves_nothing_to_compile(mode, monkeypatch):
     whole = random_case(product, 20000)
     precompile(MXFP4Weight.from_packed(whole.codes, whole.scales), activations=product.activations)
     monkeypatch.setattr(
-        "mxfp4_mm.backends.cuda.nvrtc.cached_cubin", lambda *_, **__: pytest.fail("compiled")
+        "mxfp4_mm.backends.cuda.driver.cached_cubin", lambda *_, **__: pytest.fail("compiled")
     )
     for m in (1, 9, 50, 129, 257, 700, 1025, 4100, 20000):
         case = whole._replace(x=whole.x[:m], ends=(whole.ends * m) // 20000)

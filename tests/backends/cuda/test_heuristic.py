@@ -2,20 +2,27 @@
 
 import itertools
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks.candidates import cells_of
 from mxfp4_mm import InputError, UnsupportedError
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.heuristic import choice_m, fit_for, ranked_configs
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
 from mxfp4_mm.problem import Problem, Settings, Shape, Target
 from mxfp4_mm.strategies.registry import plan_strategy
-from tests.backends.cuda.cases import GROUPED_MODES, H100, MODES, Product, product_of, variants_of
+from tests.backends.cuda.cases import (
+    ARCHS,
+    GROUPED_MODES,
+    H100,
+    MODES,
+    Product,
+    product_of,
+    variants_of,
+)
 
 SMS = 132
 ALL_MODES = (*MODES, *GROUPED_MODES)
@@ -34,45 +41,63 @@ def best(product, m):
         ("task", (32, 2880, 512), "direct 16x16"),
         ("task", (64, 7168, 2048), "pipelined 64x128 split 2"),
         ("task", (256, 3072, 1536), "pipelined 64x192 split 2"),
-        ("task", (128, 4096, 4096), "tiled 128x64 split 2"),
-        ("task", (4096, 4096, 4096), "tiled 256x128"),
-        ("bf16", (1, 4096, 4096), "direct 8x16"),
-        ("bf16", (64, 4096, 14336), "tiled 64x64 split 2"),
-        ("bf16", (128, 14336, 4096), "tiled 128x128"),
-        ("bf16", (1024, 4096, 4096), "tiled 256x128"),
-        ("fp8", (128, 14336, 4096), "tiled 128x128 8-bit"),
-        ("fp8", (1024, 4096, 14336), "tiled 256x128 8-bit"),
-        ("mxfp4", (1024, 4096, 4096), "tiled 256x128"),
-        ("bf16", (1, 14336, 4096), "direct 8x32"),
-        ("grouped bf16", (4, 5760, 2880), "direct 8x32"),
-        ("grouped fp8", (4096, 5760, 2880), "tiled 160x128 8-bit"),
     ],
     ids=str,
 )
-def test_the_selection_picks_the_kernels_that_were_timed(mode, shape, kernel):
+def test_the_tasks_benchmarks_get_the_kernels_that_were_timed(mode, shape, kernel):
     m, n, k = shape
     assert str(best(product_of(mode, n, k, groups=32), m)) == kernel
 
 
-@pytest.mark.parametrize("mode", ALL_MODES)
-def test_measured_winners_count_only_on_a_gpu_of_their_size(mode):
+def test_measured_winners_count_only_on_a_gpu_of_their_size():
     def wins(sms):
-        for (m, n, k, e), winner in fit_for("", mode).winners.items():
-            problem = product_of(mode, n, k, groups=e).problem(m)
-            target = replace(problem.target, compute_units=sms)
-            yield ranked_configs(problem._replace(target=target))[0] == winner.for_k(k)
+        for (m, n, k), winner in fit_for(H100, "task").winners.items():
+            yield best(Product(n, k, sms=sms), m) == winner.for_k(k)
 
     assert all(wins(132)) and not all(wins(133))
 
 
-@pytest.mark.parametrize("mode", ALL_MODES)
-def test_every_variant_is_the_choice_on_a_shape_that_it_was_fitted_to(mode):
-    """The fit keeps no others, so this fails if an estimate has been damaged."""
-    unchosen = set(fit_for("", mode).variants)
-    for problem in cells_of(mode, H100):
-        chosen = ranked_configs(problem)[0]
-        unchosen = {config for config in unchosen if config.for_k(problem.shape.k) != chosen}
-    assert not unchosen
+def estimate(config, m, n, k, mode="bf16", **more):
+    problem = product_of(mode, n, k, **more).problem(m)
+    return config.estimate(problem, fit_for(H100, mode).rates)
+
+
+@pytest.mark.parametrize("sms", [78, 114, 132])
+def test_the_model_counts_waves_on_any_number_of_sms(sms):
+    full, over, two = (
+        estimate(TiledConfig(256, 128), 256, 128 * tiles, 16384, sms=sms)
+        for tiles in (sms, sms + 1, 2 * sms)
+    )
+    assert 1.8 * full < over < two < 1.05 * over
+    shared = estimate(StreamKConfig(256, 128), 256, 128 * (sms + 1), 16384, sms=sms)
+    assert full < shared < 1.2 * full
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "limit"),
+    [
+        (TiledConfig(256, 128, multicast=2), (4096, 4096, 4096), 2 * 4096**3 / 989e6),
+        (DirectConfig(8, 32, 8), (1, 28672, 8192), 28672 * 8192 * 17 / 32 / 3.35e6),
+    ],
+    ids=["tensor cores", "memory"],
+)
+def test_the_model_is_near_the_limits_of_an_h100(config, shape, limit):
+    assert limit < estimate(config, *shape) < 1.6 * limit
+
+
+@pytest.mark.parametrize("k", [32, 1024, 2912, 25600])
+@pytest.mark.parametrize("clusters", [1, 7, 66, 132])
+def test_stream_k_gives_every_step_to_a_cluster_and_each_cluster_a_step(k, clusters):
+    steps = -(-k // 128)
+    for tiles in range(1, 300):
+        busy, whole, shared, share = StreamKConfig(64, 128).schedule(tiles, clusters, k)
+        assert whole + shared == tiles and busy <= clusters
+        assert not shared or (whole % busy == 0 and share < steps <= busy * share / shared)
+        assert whole >= busy or (busy - 1) * share < shared * steps
+
+
+def test_stream_k_fills_the_gpu_where_k_is_long():
+    assert StreamKConfig(96, 128).schedule(40, 132, 25600) == (132, 0, 40, 61)
 
 
 def test_every_m_is_near_its_bucket_and_there_are_few():
@@ -81,11 +106,16 @@ def test_every_m_is_near_its_bucket_and_there_are_few():
     assert len({*buckets.values(), choice_m(2**31, 0)}) < 140
 
 
-@pytest.mark.parametrize("mode", ALL_MODES)
-def test_far_shapes_get_a_kernel_that_is_right_for_them(mode):
+@pytest.mark.parametrize(
+    ("mode", "arch"), [("task", "sm_90"), *itertools.product(ALL_MODES[1:], ARCHS)]
+)
+def test_far_shapes_get_a_kernel_that_is_right_for_them(mode, arch):
     for n, k, m in itertools.product((1, 10**6), (32, 2**18), (1, 9, 100, 300, 10**6)):
-        product = product_of(mode, n, k)
-        assert best(product, m).refusal(product.problem(m)) is None
+        product = product_of(mode, n, k, arch=arch)
+        config, problem = best(product, m), product.problem(m)
+        assert config.refusal(problem) is None
+        room = problem.target.capabilities.shared_bytes
+        assert all(build.shared_bytes <= room for build in config.builds(problem))
 
 
 @pytest.mark.parametrize("mode", ["task", "mxfp4", "grouped mxfp4"])
@@ -93,9 +123,11 @@ def test_int8_is_never_offered_since_a_trained_models_activations_do_not_fit_it(
     assert {getattr(config, "bits", 16) for config in variants_of(product_of(mode, 16, 64))} == {16}
 
 
-def test_integer_sums_that_could_overflow_are_refused():
-    assert TiledConfig(256, 128, 8).refusal(Product(16, 232960).problem()) is None
-    assert "overflow" in TiledConfig(256, 128, 8).refusal(Product(16, 233024).problem())
+def test_a_stored_int8_tile_runs_with_16_bits():
+    problem = Product(16, 4096).problem()
+    assert TiledConfig(128, 128, 8, step=256).builds(problem) == TiledConfig(128, 128).builds(
+        problem
+    )
 
 
 def test_the_release_can_read_what_the_tuner_may_store():

@@ -1,6 +1,4 @@
-"""Every variant of the Hopper kernels on an H100, against float64."""
-
-import functools
+"""Every variant of the CUDA kernels on an H100, against float64."""
 
 import pytest
 import torch
@@ -8,9 +6,11 @@ import torch
 from mxfp4_mm import gemm, pack_weight, quantize
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
+from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
 from mxfp4_mm.shapes import TASK_SHAPES, Shape
 from tests.backends.cuda.cases import (
+    ARCHS,
     MODES,
     Case,
     Product,
@@ -29,28 +29,25 @@ SIZES = ((3, 32, False), (532, 4096, False), (277, 2912, True))
 EIGHT_BITS = TiledConfig(256, 128, 8, multicast=2)
 
 
-@functools.cache
-def load_variants(product):
-    from mxfp4_mm.backends.cuda.driver import load_kernels
-
-    builds = [
-        build for config in variants_of(product) for build in config.builds(product.problem())
+def variants(sizes, modes=MODES, archs=ARCHS[:2]):
+    products = [
+        product_of(mode, *size, arch=arch) for arch in archs for mode in modes for size in sizes
     ]
-    load_kernels(builds, torch.cuda.current_device(), None)
-
-
-def variants(sizes, modes=MODES):
-    products = [product_of(mode, *size) for mode in modes for size in sizes]
     return [
-        pytest.param(product, config, id=f"{product.mode}-{product.k}-{config}")
+        pytest.param(
+            product,
+            config,
+            id=f"{product.arch}-{product.activations}-{product.mode}-{product.k}-{config}",
+        )
         for product in products
         for config in variants_of(product)
     ]
 
 
-@pytest.mark.parametrize(("product", "config"), variants(SIZES))
+@pytest.mark.parametrize(
+    ("product", "config"), variants(SIZES) + variants(SIZES[2:], ["bf16"], ["sm_86"])
+)
 def test_ragged_shapes_are_right_and_repeat(product, config):
-    load_variants(product)
     case = random_case(product, 2 * config.tile_m + 3)
     case.codes[1, :16], case.scales[1, 0], case.x[2] = 0, 0, 0
     result = case.run(config)
@@ -61,7 +58,6 @@ def test_ragged_shapes_are_right_and_repeat(product, config):
 @pytest.mark.parametrize(("product", "config"), variants(SIZES[1:2]))
 def test_both_ends_of_the_range(product, config):
     """Half of K, or all of it, moves to the ends of the range, in opposite directions."""
-    load_variants(product)
     for start, up in ((2048, 124), (2048, -124), (0, 124), (0, -124), (0, 30), (0, -30)):
         case = random_case(product, config.tile_m + 3)
         case.x[:, start:] *= 2.0**up
@@ -71,7 +67,6 @@ def test_both_ends_of_the_range(product, config):
 
 @pytest.mark.parametrize(("product", "config"), variants(SIZES[2:]))
 def test_what_is_not_finite_stays_in_its_row_or_column(product, config):
-    load_variants(product)
     case = random_case(product, config.tile_m + 3)
     case.x[1, 0], case.x[3, -1], case.scales[2, 0], case.scales[5, -1] = (
         torch.inf,
@@ -95,7 +90,6 @@ def values_under_each_scale():
     [
         ("task", DirectConfig(16, 32, 8)),
         ("task", PipelinedConfig(64, 192, 2, 1, 8, 128, 6)),
-        ("task", EIGHT_BITS),
         ("task", TiledConfig(256, 128, multicast=2)),
         ("mxfp4", DirectConfig(8, 32, 8)),
         ("mxfp4", TiledConfig(128, 128)),
@@ -104,7 +98,7 @@ def values_under_each_scale():
     ids=str,
 )
 def test_every_value_is_rounded_to_mxfp4_exactly(mode, config):
-    """The weight is a multiple of the identity. The middle rows fit the 8-bit path."""
+    """The weight is a multiple of the identity."""
     for x, power in zip(
         values_under_each_scale().cuda().chunk(5), (40, 20, 0, -20, -40), strict=True
     ):
@@ -120,23 +114,67 @@ def test_a_large_scale_in_any_step_of_a_ring_that_is_filled_once(block):
     case.assert_right(case.run(PipelinedConfig(64, 192, 2, 1, 8, 128, 6)))
 
 
-@pytest.mark.parametrize("mode", ["task", "fp8", "mxfp4"])
-@pytest.mark.parametrize("operand", ["x", "weight"])
-@pytest.mark.parametrize("span", [3, 4, 11, 12, 40])
-def test_a_single_block_far_below_its_row_still_counts(mode, operand, span):
-    """It is all that the result is made of, so 8 bits must hold it exactly or give way to 16."""
-    case = random_case(product_of(mode, 532, 4096), 300)._replace(bias=None)
-    case.scales[:], case.x[:] = 127, case.x.sign()
-    if operand == "weight":
-        case.scales[-1, -1], case.x[:, :-32] = 127 - span, 0
-    else:
-        case.x[-1, -32:] *= torch.linspace(0.1, 1, 32, device="cuda") * 2.0**-span
-        case.codes[:, :-16] = 0
-    case.assert_right(case.run(EIGHT_BITS))
+@pytest.mark.parametrize(
+    ("mode", "config"), [("fp8", EIGHT_BITS), ("fp16", TiledConfig(256, 128))], ids=str
+)
+@pytest.mark.parametrize("span", [-12, -6, -5, 11, 12, 24, 25, 30])
+def test_a_single_block_far_from_its_row_still_counts(mode, config, span):
+    """It is all that the result is made of, whether the main loop holds it or it is an outlier."""
+    case = random_case(product_of(mode, 276, 4224), 300)._replace(bias=None)
+    case.scales[:], case.x[:] = 127, case.x.sign() * 2.0 ** (span // 2)
+    case.scales[-1, -1], case.x[:, :-32] = 127 - span, 0
+    case.assert_right(case.run(config))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [EIGHT_BITS, TiledConfig(64, 64, 8, teams=2, split=2, step=256), StreamKConfig(64, 128, 8)],
+    ids=str,
+)
+def test_awkward_data_changes_no_bit_of_other_fp8_results(config):
+    case = random_case(product_of("fp8", 276, 2048), 300)
+    before = case.run(config)
+    case.scales[100, 40], case.x[70, 5] = 90, torch.nan
+    case.assert_right(after := case.run(config))
+    before[:, 100], before[70] = after[:, 100], after[70]
+    torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", ARCHS[:2])
+@pytest.mark.parametrize("config", [DirectConfig(16, 32, 8), TiledConfig(128, 128)], ids=str)
+def test_fp16_is_not_rounded_to_bf16_at_any_scale_byte(arch, config):
+    """Row s of the weight has scale byte s, and x picks out each of its values."""
+    case = random_case(product_of("fp16", 256, 192, arch=arch), 192)._replace(bias=None)
+    case.scales[:] = torch.arange(256, device="cuda")[:, None]
+    for power in (14, 0, -14):
+        case.x.copy_(torch.eye(192) * (1 + 2.0**-10) * 2.0**power)
+        x, weights = case.exact_operands()
+        exact, result = (x @ weights.T).half(), case.run(config)
+        assert torch.equal(result[:, :253], exact[:, :253]) and result[:, 255].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "arch", "config"),
+    [
+        ("bf16", "sm_90", StreamKConfig(96, 192)),
+        ("task", "sm_90", StreamKConfig(32, 128, step=256)),
+        ("fp8", "sm_90", StreamKConfig(64, 128, 8, multicast=2)),
+        ("fp16", "sm_80", StreamKConfig(64, 256, slabs=2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sms", [1, 4, 7, 10, 132, 1000])
+def test_stream_k_is_right_and_repeats_for_any_number_of_sms(mode, arch, config, sms):
+    """With 1,000, most blocks start only after others have ended."""
+    product = product_of(mode, 277 if sms < 1000 else 4200, 4640, arch=arch, sms=sms)
+    case = random_case(product, 2 * config.tile_m + 3)
+    case.scales[7, 100] = 99
+    case.assert_right(result := case.run(config))
+    assert torch.equal(case.run(config), result)
 
 
 def test_the_tasks_tolerance_holds_where_large_products_cancel():
-    """The FP8 tensor cores would lose the small products beside the large ones."""
+    """The FP8 tensor cores would lose the small products, so a stored 8-bit tile takes 16 bits."""
     case = random_case(Product(256, 4096), 512)
     case.x[:, 2048:] = -case.x[:, :2048].abs()
     case.x[:, :2048] = case.x[:, :2048].abs()
@@ -163,6 +201,7 @@ def test_fp8_sums_are_promoted(config):
         ("fp8", DirectConfig(8, 16, 16)),
         ("fp8", TiledConfig(64, 64, 8, teams=2, split=2, step=256)),
         ("task", PipelinedConfig(32, 64, 2, 2, 8, 128, 8)),
+        ("bf16", StreamKConfig(32, 128)),
     ],
     ids=str,
 )
@@ -228,12 +267,12 @@ def test_long_k_and_large_grids(shape):
     [
         (EIGHT_BITS, 3000, 2912),
         (TiledConfig(64, 64, 8, teams=2, split=2, step=256), 3000, 2912),
-        (TiledConfig(64, 64, 8), 20, 128),
+        (StreamKConfig(128, 128, 8), 600, 4096),
     ],
     ids=str,
 )
-def test_calls_on_two_streams_leave_the_8_bit_path_side_by_side(config, m, k):
-    """A block must wait for the bf16 x that others write, but never for one that has no SM yet."""
+def test_calls_on_two_streams_run_side_by_side(config, m, k):
+    """Each has temporaries of its own, and no block waits for one that has no SM yet."""
     case = random_case(product_of("fp8", 4100, k), m)
     case.scales[-1, -1] = 90
     expected = case.run(config)

@@ -13,7 +13,7 @@ from tests.backends.cuda.cases import product_of, random_case
 
 pytestmark = pytest.mark.hopper
 
-ACTIVATIONS = ("bf16", "fp8", "mxfp4")
+ACTIVATIONS = ("bf16", "fp8", "mxfp4", "fp16")
 
 
 def run(case, out=None):
@@ -47,7 +47,7 @@ def test_precompiling_leaves_nothing_to_compile(activations, monkeypatch):
     precompile(MXFP4Weight.from_packed(whole.codes, whole.scales), activations=activations)
     monkeypatch.delattr("mxfp4_mm.backends.cuda.nvrtc.compile_cubin")
     monkeypatch.setattr(
-        "mxfp4_mm.backends.cuda.nvrtc.cached_cubin", lambda *_, **__: pytest.fail("compiled")
+        "mxfp4_mm.backends.cuda.driver.cached_cubin", lambda *_, **__: pytest.fail("compiled")
     )
     for m in (1, 5, 9, 17, 33, 50, 65, 100, 129, 200, 257, 400, 700, 1025, 2100):
         case = whole._replace(x=whole.x[:m])
@@ -67,7 +67,7 @@ def test_out_is_filled_and_nothing_beside_it(activations, m):
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("m", [3, 1100])
-def test_a_graph_follows_its_inputs_onto_the_slow_path_and_back(activations, m):
+def test_a_graph_follows_its_inputs_to_outliers_and_back(activations, m):
     case = random_case(product_of(activations, 4096, 4096), m)
     run(case)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -84,7 +84,6 @@ def test_a_graph_follows_its_inputs_onto_the_slow_path_and_back(activations, m):
 def test_overlapping_calls_that_reuse_a_temporary(activations, m):
     """Each call finds the temporary of the one before it, which may still be running."""
     whole = random_case(product_of(activations, 4096, 4096), 24 * m)
-    whole.x[m :: 3 * m, :32] *= 2.0**50  # Every third call takes the slow path, if there is one.
     cases = [whole._replace(x=x) for x in whole.x.split(m)]
     expected = [run(case).cpu() for case in cases]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 @pytest.mark.hopper
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("part", [*MODES, *GROUPED_MODES, "others"])
+@pytest.mark.parametrize("part", [*MODES, *GROUPED_MODES, "sm_80", "others"])
 def test_clean(tool, part):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "6"]
     # cuda-bindings probes for driver calls that may not exist. Each of our own calls is checked.

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from mxfp4_mm import MXFP4Weight, gemm, grouped_linear, linear, pack_weight, plan, precompile
-from mxfp4_mm.backends.cuda import driver, family, quantize
-from tests.backends.cuda.cases import H100
+from mxfp4_mm.backends.cuda import driver, family, quantize, tiled
+from mxfp4_mm.backends.families import family_for
+from mxfp4_mm.ops.moe import gated_rows
+from mxfp4_mm.strategies.auto import auto_choice
+from tests.backends.cuda.cases import H100, product_of
 
 pytest.importorskip("cuda.bindings", reason="needs cuda-bindings: the nvrtc extra")
 
@@ -26,7 +29,7 @@ def launches(monkeypatch):
         def launch(stream, packed, *grid):
             fields = {
                 name: struct.unpack_from(
-                    "I" if name in ("m", "n", "blocks", "row_words") else "Q", packed, at
+                    "I" if name in ("m", "n", "blocks", "row_words", "share") else "Q", packed, at
                 )[0]
                 for name, at in build.arguments.offsets.items()
             }
@@ -42,8 +45,9 @@ def launches(monkeypatch):
     )
     for name in ("load_kernels", "use_context", "require_right", "current_stream_handle"):
         monkeypatch.setattr(family, name, lambda *arguments: 0)
-    monkeypatch.setattr(quantize, "borrow_on_gpu", lambda *arguments: TEMPORARY)
-    monkeypatch.setattr(quantize, "give_back_on_gpu", id)
+    for module in (quantize, tiled):
+        monkeypatch.setattr(module, "borrow_on_gpu", lambda *arguments: TEMPORARY)
+        monkeypatch.setattr(module, "give_back_on_gpu", id)
     monkeypatch.setattr(driver, "_address_is_first_word", lambda: False)
     monkeypatch.setattr(driver, "_encode", lambda tensor, address: struct.pack("Q", address))
     return seen
@@ -64,12 +68,14 @@ def launches(monkeypatch):
 def test_linear_gives_each_kernel_its_own_operands(launches, rows, activations, kernels, dtype):
     x, bias = torch.empty(*rows, K, dtype=dtype), torch.empty(N, dtype=dtype)
     y = linear(x, ONE, bias, activations=activations)
+    if dtype is torch.float16 and kernels == ["tiled"]:
+        kernels = ["quantize_a", "tiled"]  # which rounds x to bf16
     assert (y.shape, y.dtype) == ((*rows, N), dtype)
     assert plan(x, ONE, bias, activations=activations).backend == "hopper"
     assert [name for name, _, _ in launches] == kernels
     (_, first_macros, first), (_, macros, last) = launches[0], launches[-1]
     assert first_macros["HALF_X"] == macros["HALF_OUT"] == (dtype is torch.float16)
-    assert first_macros["ACTIVATIONS"] == ["bf16", "fp8", "mxfp4"].index(activations)
+    assert first_macros.get("ACTIVATIONS", 1) == ["bf16", "fp8", "mxfp4"].index(activations)
     assert first.get("x_map", first.get("x")) == x.data_ptr()
     assert len(kernels) == 1 or last.get("x_map", last.get("x")) == first["quantized"] == TEMPORARY
     given = {"codes": ONE.codes, "scales": ONE.scales, "bias": bias, "out": y}
@@ -86,6 +92,84 @@ def test_a_stack_and_the_tasks_call_get_their_own_kernels(launches):
     gemm(x[None, :4], codes, scales)
     _, macros, fields = launches.pop()
     assert (macros["SHUFFLED"], fields["m"], fields["scales"]) == (1, 4, scales.data_ptr())
+
+
+@pytest.fixture
+def routed(launches, monkeypatch):
+    """The first half of a mixture for some tokens, with torch's steps around our kernels."""
+    monkeypatch.setattr("mxfp4_mm.ops.moe._steps_for", lambda *arguments: None)
+
+    def call(tokens, activations, dtype=torch.bfloat16):
+        x, index = torch.zeros(tokens, K, dtype=dtype), torch.tensor([[2, 0]] * tokens)
+        return x, *gated_rows(x, index, CODES, SCALES, None, activations, 1.5, None, 0.0, False)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("tokens", "activations", "kernels"),
+    [
+        (1, "bf16", ["direct"]),
+        (200, "bf16", ["quantize_a", "tiled"]),
+        (200, "fp8", ["quantize_8bit", "tiled"]),
+    ],
+)
+def test_the_experts_first_product_gathers_and_gates(
+    launches, routed, tokens, activations, kernels
+):
+    x, rows, ends, _ = routed(tokens, activations)
+    assert rows.shape == (2 * tokens, N // 2) and ends.tolist() == [tokens, tokens, 2 * tokens]
+    assert ends.as_strided([2 * tokens], [1], 3).tolist() == [*range(tokens)] * 2
+    assert [name for name, _, _ in launches] == kernels
+    (_, first_macros, first), (_, macros, last) = launches[0], launches[-1]
+    assert first_macros["GATHER"] and (first["x"], first["stack"]) == (
+        x.data_ptr(),
+        ends.data_ptr(),
+    )
+    assert (macros["GATE"], macros["SWIGLU"]) == (2, "0x3fc00000,0x7f800000,0x0")
+    assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
+
+
+def test_an_adapter_or_a_plug_in_gets_the_experts_steps_apart(
+    launches, routed, plugin, monkeypatch
+):
+    routed(1, "bf16", torch.float32)
+    assert [macros["GATE"] for _, macros, _ in launches] == [0]
+    plugin(
+        "ones.py",
+        """
+        from mxfp4_mm import Plan, Strategy
+        run = lambda x, codes, *others: x.new_full((len(x), codes.shape[1]), 30)
+        plan = lambda problem: Plan("ones", "torch", "", run)
+        STRATEGY = Strategy("ones", "", lambda problem: None, plan, accepts=lambda operation: True)
+        """,
+    )
+    monkeypatch.setenv("MXFP4_STRATEGY", "ones")
+    assert (routed(1, "bf16")[1] == 900).all() and len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "activations", "m", "expected"),
+    [
+        ("sm_80", "bf16", 1, ("fused", "hopper")),
+        ("sm_86", "mxfp4", 512, ("fused", "hopper")),
+        ("sm_89", "fp8", 513, ("expand-blas", "hopper")),
+        ("sm_90", "bf16", 4096, ("fused", "hopper")),
+        ("sm_100", "bf16", 4096, ("expand-blas", "hopper")),
+        ("sm_100", "fp8", 4096, ("fused", "triton")),
+        ("sm_120", "mxfp4", 1, ("fused", "triton")),
+        ("sm_80", "task", 4096, ("fused", "triton")),
+    ],
+)
+def test_what_each_nvidia_gpu_runs(arch, activations, m, expected):
+    pytest.importorskip("triton")
+    problem = product_of(activations, 8192, K, arch=arch).problem(m)
+    assert (auto_choice(problem).name, family_for(problem).backend) == expected
+
+
+def test_without_cuda_bindings_an_a100_runs_triton(monkeypatch):
+    monkeypatch.setattr(family, "_has_bindings", lambda settings: False)
+    assert family_for(product_of("bf16", N, K, arch="sm_80").problem()).backend == "triton"
 
 
 @pytest.mark.parametrize("weight", [ONE, STACK], ids=["matrix", "stack"])

@@ -1,6 +1,7 @@
 """`linear`'s kernels, on a GPU and in the interpreter, where they stand in for an A100's."""
 
 import math
+import os
 from dataclasses import replace
 from itertools import pairwise
 
@@ -113,6 +114,7 @@ def small_case(problem):
 
 def on_an_a100(x, w, bias, ends, activations):
     machine.target_of = lambda device: Target(device, "", "sm_80", 108)  # in this process alone
+    os.environ["MXFP4_BACKEND"] = "triton"
     weight, options = MXFP4Weight.from_float(w), {"activations": activations}
     assert plan(x, weight, bias, ends=ends, **options).backend == "triton"
     if ends is None:

@@ -8,10 +8,11 @@
 // become the pairs (0, 4), (1, 5), (2, 6), (3, 7), because that is how nibbles 16 bits apart fall
 // out of a word.
 
-// Bits 15 and 11 of each half from `signs`, and the others from `magnitudes`.
+// The bits of SIGNS from `signs`, and the others from `magnitudes`.
+template <u32 SIGNS = 0x88008800>
 DEVICE u32 merge_signs(u32 magnitudes, u32 signs) {
   u32 d;
-  asm("lop3.b32 %0, %1, %2, 0x88008800, 0xD8;" : "=r"(d) : "r"(magnitudes), "r"(signs));
+  asm("lop3.b32 %0, %1, %2, %3, 0xD8;" : "=r"(d) : "r"(magnitudes), "r"(signs), "n"(SIGNS));
   return d;
 }
 
@@ -38,12 +39,28 @@ DEVICE void decode_word(u32 word, u32 factor, u32 (&pairs)[4]) {
   }
 }
 
+// The same for fp16, where a code's three bits at 11..9 are its value times 2^-14. It gives a
+// sixteenth of each weight, and is exact for the scale bytes from BASE to SPAN above it.
+struct Fp16Decoder {
+  static constexpr u32 BASE = 108, SPAN = 24;
+  static constexpr float GAIN = 16;
+
+  static DEVICE void decode(u32 word, u32 scale, u32 (&pairs)[4]) {
+    const u32 spread[2] = {merge_signs<0x80808080>(word << 1, word << 4),
+                           merge_signs<0x80808080>(word >> 3, word)};
+    UNROLL for (int p = 0; p < 4; ++p) {
+      const u32 pair = spread[p % 2] << (p / 2 ? 0 : 8) & 0x8E00 * BOTH;
+      pairs[p] = mul2<true>(pair, (scale - (BASE - 6)) * 1024 * BOTH);
+    }
+  }
+};
+
 // Pair `p` of the eight consecutive activations in `x[0..3]`, in the order of `decode_word`.
 DEVICE u32 pair_of(const u32* x, int p) {
   return __byte_perm(x[p / 2], x[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
 }
 
-// ---- To bf16, in the order of K ----
+// ---- To bf16 or fp16, in the order of K ----
 //
 // This costs more, but lets wgmma read activations exactly as they lie in global memory. A table
 // turns each code into the bf16 of 0.75 + value / 32, and one fused multiply-add removes the 0.75
@@ -62,31 +79,43 @@ struct SplitScale {
   }
 };
 
-// The scale and -0.75 times the scale, for two blocks.
+// For fp16, the same table gives 1.0625 + value / 128. The factor is the scale times 2^10, which is
+// a normal fp16 for the scale bytes from BASE to SPAN above it.
+struct OrderedFp16 {
+  static constexpr u32 BASE = 103, SPAN = 29;
+  static constexpr float GAIN = 1.f / 8;
+};
+
+// What the table's values are multiplied by, and what is then added, for two blocks.
+template <bool HALF>
 struct ScalePair {
-  u32 factors, offsets;
+  u32 bytes, factors, offsets;
 
   ScalePair() = default;
-  // Each half of `bytes` holds a scale byte. Byte 0 is a subnormal. Byte 255 becomes infinity, and
-  // then NaN in the multiply-add.
+  // Each half of `bytes` holds a scale byte. In bf16, byte 0 is a subnormal, and byte 255 becomes
+  // infinity and then NaN in the multiply-add. In fp16, the byte under BASE gives zeros.
   DEVICE explicit ScalePair(u32 bytes)
-      : factors(__vmaxu2(bytes * 128, 0x40 * BOTH)), offsets(mul2(factors, 0xBF40 * BOTH)) {}
+      : bytes(bytes),
+        factors(HALF ? (bytes - (OrderedFp16::BASE - 1) * BOTH) * 1024
+                     : __vmaxu2(bytes * 128, 0x40 * BOTH)),
+        offsets(mul2<HALF>(factors, (HALF ? 0xBC40 : 0xBF40) * BOTH)) {}
 };
 
 // A code's sign makes `prmt` return zero, so one table serves the positive codes, and a reversed
 // one serves the complements of the negative codes. The complement is written as a multiply-add to
 // keep it off the integer pipe, which is the busiest.
+template <bool HALF>
 struct OrderedDecoder {
   u32 positive = in_register(0x4C484440), negative = in_register(0x30282010);
-  u32 exponent = in_register(0x3F), minus_one = in_register(~0u);
+  u32 exponent = in_register(HALF ? 0x3C : 0x3F), minus_one = in_register(~0u);
 
   // Decode the four codes in the low half of `codes`, with scale `half` of `scales`.
-  DEVICE void decode(u32 codes, const ScalePair& scales, int half, u32* pairs) const {
+  DEVICE void decode(u32 codes, const ScalePair<HALF>& scales, int half, u32* pairs) const {
     const u32 mantissas = prmt(positive, 0x70605850, codes) +
                           prmt(negative, 0x403C3834, codes * minus_one + minus_one);
     UNROLL for (int p = 0; p < 2; ++p) {
-      pairs[p] = fma2(prmt(mantissas, exponent, p ? 0x4342 : 0x4140),
-                      both_halves(scales.factors, half), both_halves(scales.offsets, half));
+      pairs[p] = fma2<HALF>(prmt(mantissas, exponent, p ? 0x4342 : 0x4140),
+                            both_halves(scales.factors, half), both_halves(scales.offsets, half));
     }
   }
 };
@@ -94,32 +123,21 @@ struct OrderedDecoder {
 // ---- To 8 bits ----
 //
 // All blocks of a weight row share one power of two, set by the row's base scale byte. A block is
-// exact if its own scale byte is between the base and SPAN above it.
+// exact in e4m3 if its own scale byte is between the base and SPAN above it.
 
-template <bool INTEGER>
-struct ByteFormat {
-  static constexpr int SPAN = INTEGER ? 3 : 11;
-  // A decoded byte of 1 stands for 2^EXPONENT times the base scale.
-  static constexpr int EXPONENT = INTEGER ? -1 : 5;
+struct E4m3 {
+  static constexpr u32 SPAN = 11;
+  static constexpr int EXPONENT = 5;  // a decoded 1 stands for 2^EXPONENT times the base scale
 
-  // The eight magnitudes of a block, as int8 or e4m3.
-  static DEVICE uint2 table(int scale, int base) {
-    const u32 shift = __viaddmin_s32_relu(scale, -base, SPAN);
-    if (INTEGER) return {0x03020100u << shift, 0x0C080604u << shift};
+  // The eight magnitudes of a block whose scale byte is `shift` above the base.
+  static DEVICE uint2 table(u32 shift) {
     return {0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808};
   }
 
   static DEVICE void decode(u32 word, uint2 table, u32 (&quads)[2]) {
-    constexpr u32 SIGNS = 0x80808080;
     UNROLL for (int q = 0; q < 2; ++q) {
-      if (INTEGER) {
-        const u32 positive = prmt(table.x, table.y, word >> 16 * q);
-        const u32 negative = prmt(table.x, table.y, (word ^ 0x88888888) >> 16 * q);
-        quads[q] = (SIGNS + positive - negative) ^ SIGNS;  // SIGNS stops borrows between bytes
-      } else {
-        const u32 magnitudes = prmt(table.x, table.y, (word & 0x77777777) >> 16 * q);
-        quads[q] = magnitudes | prmt(word << 4, word, q ? 0x7362 : 0x5140) & SIGNS;
-      }
+      const u32 magnitudes = prmt(table.x, table.y, (word & 0x77777777) >> 16 * q);
+      quads[q] = magnitudes | prmt(word << 4, word, q ? 0x7362 : 0x5140) & 0x80808080;
     }
   }
 };

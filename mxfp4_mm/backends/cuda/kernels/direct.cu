@@ -12,9 +12,12 @@
 //   TILE_N        Weight rows in a tile.
 //   WARPS         Warps of a block, which split K.
 //   SPLIT         Blocks of a cluster that split K.
-//   ACTIVATIONS   What x is quantized to: BF16 (nothing) or MXFP4, as in quantize.cuh.
+//   ACTIVATIONS   What x is multiplied as: BF16, MXFP4 or FP16, as in quantize.cuh.
 //   SHUFFLED      Whether the weight has the task's shuffled layout, or the standard one.
 //   GROUPED       Whether the weight is a stack, with a group of rows of x for each matrix.
+//   GATHER        Whether the rows of x are yet to be sorted, as groups.cuh describes.
+//   GATE          0, or how the weight holds the rows of a gate, as output.cuh describes.
+//   SWIGLU        The gate's alpha, limit and shift.
 //   HALF_X        Whether x is fp16, or else bf16.
 //   HALF_OUT      Whether the bias and the output are fp16, or else bf16.
 //   ALIGNED_N     Whether 4 divides N.
@@ -44,6 +47,7 @@ constexpr u32 WORDS = SHUFFLED ? 2 : 4;  // of eight values, in a lane's part of
 constexpr u32 STEPS = ceil_div(BLOCKS, WORDS), STRIDE = SPLIT * WARPS;
 constexpr u32 ITERS = ceil_div(STEPS, STRIDE);
 constexpr u32 SCALE_TILES = ceil_div(BLOCKS, 8);
+constexpr bool IS_FP16 = ACTIVATIONS == FP16;
 static_assert(STRIDE % 4 == 0, "a lane keeps its place within a tile of shuffled scales");
 
 // A lane's part of one step: of 8 rows of x, and of 16 weight rows.
@@ -87,7 +91,7 @@ struct Reader {
   DEVICE Reader(const Arguments& args, u32 first_row, u32 first_column, u32 step, u32 g, u32 t)
       : first_column(first_column), last_row(args.n - 1), first_step(step), g(g), t(t) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
-      const u32 row = min(first_row + 8 * i + g, args.m - 1);
+      const u32 row = args.stack.source_of(min(first_row + 8 * i + g, args.m - 1));
       x[i] = args.x + (row * (K / 8) + (step * 4 + t) * WORDS);
     }
     if (SHUFFLED) {  // docs/format.md describes these layouts.
@@ -95,7 +99,8 @@ struct Reader {
       scales = args.scales + ((first_column / 32 * SCALE_TILES + step / 4) * 256 + step % 2 * 128 +
                               t / 2 * 64 + g * 4 + (step & 2));
     } else {
-      const u64 block = u64(SHORT_N ? 0 : first_column + g) * BLOCKS + step * 4 + t;
+      const u64 block =
+          u64(SHORT_N ? 0 : stored_row(first_column + g, args.n)) * BLOCKS + step * 4 + t;
       codes = args.codes + block * 16, scales = args.scales + block;
     }
   }
@@ -121,6 +126,7 @@ struct Reader {
   DEVICE void read_tile(u32 iter, u32 tile, Weights& weights) const {
     if (past_k(iter)) {
       weights = {};
+      if (IS_FP16) weights.scales[0] = weights.scales[1] = Fp16Decoder::BASE;
       return;
     }
     UNROLL for (u32 half = 0; half < 2; ++half) {
@@ -131,7 +137,8 @@ struct Reader {
         weights.scales[half] = (scales + (in_scales / 2 * SCALE_TILES * 256 +
                                           in_scales % 2))[iter * STRIDE * 64 + half * 32];
       } else {
-        const u32 row = SHORT_N ? min(16 * tile + 8 * half + g, last_row) : 16 * tile + 8 * half;
+        const u32 column = 16 * tile + 8 * half;
+        const u32 row = stored_row(SHORT_N ? min(column + g, last_row) : column, last_row + 1);
         weights.scales[half] = (scales + iter * STRIDE * 4)[u64(row) * BLOCKS];
         load_codes(weights.codes[half], codes + iter * STRIDE * 64 + u64(row) * BLOCKS * 16);
       }
@@ -145,13 +152,14 @@ struct Reader {
   }
 };
 
-// Bring x to bf16, order it as `decode_word` does, and quantize it if the format is MXFP4. The
+// Order x as `decode_word` does, and round it to the format of the activations. The
 // ordering comes first, or the assembler would delay it until the weights have arrived.
 DEVICE void convert(const Activations (&loaded)[M_TILES], Activations (&x)[M_TILES]) {
   u32 exponents[M_TILES], top_exponent = 0;
   UNROLL for (int i = 0; i < M_TILES; ++i) {
     UNROLL for (int p = 0; p < 4 * WORDS; ++p)
-      x[i].pairs[p] = as_bf16x2<HALF_X>(pair_of(loaded[i].pairs + p / 4 * 4, p % 4));
+      x[i].pairs[p] =
+          as_bf16x2 < HALF_X && !IS_FP16 > (pair_of(loaded[i].pairs + p / 4 * 4, p % 4));
     if (ACTIVATIONS != MXFP4) continue;
     u32 peak = peak_of(x[i].pairs);
     if (SHUFFLED) peak = absmax2(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
@@ -167,22 +175,43 @@ DEVICE void convert(const Activations (&loaded)[M_TILES], Activations (&x)[M_TIL
   }
 }
 
+// Where fp16 cannot hold a weight, it is decoded to bf16, and x is taken as the sum of two bf16.
 template <bool ANY_RANGE>
 DEVICE void multiply(const Weights& weights, const Activations (&x)[M_TILES],
                      float (&acc)[M_TILES][4]) {
   UNROLL for (int word = 0; word < WORDS; ++word) {
     u32 w[2][4];
     UNROLL for (int half = 0; half < 2; ++half) {
-      decode_word<ANY_RANGE>(weights.codes[half][word],
-                             decode_factors<ANY_RANGE>(weights.scales[half] * BOTH), w[half]);
+      const u32 codes = weights.codes[half][word], scale = weights.scales[half];
+      if (IS_FP16 && !ANY_RANGE) {
+        Fp16Decoder::decode(codes, scale, w[half]);
+      } else {
+        decode_word<ANY_RANGE>(codes, decode_factors<ANY_RANGE>(scale * BOTH), w[half]);
+      }
     }
-    UNROLL for (int p = 0; p < 4; p += 2) {
-      UNROLL for (int i = 0; i < M_TILES; ++i) {
-        const u32* pairs = x[i].pairs + 4 * word + p;
-        mma_m16n8k16(acc[i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pairs[0], pairs[1]);
+    if constexpr (IS_FP16 && ANY_RANGE) {
+      UNROLL for (int i = 0; i < M_TILES; ++i)
+        mma_word_bf16<true>(acc[i], w, x[i].pairs + 4 * word, 1 / Fp16Decoder::GAIN);
+    } else {
+      UNROLL for (int p = 0; p < 4; p += 2) {
+        UNROLL for (int i = 0; i < M_TILES; ++i) {
+          const u32* pairs = x[i].pairs + 4 * word + p;
+          mma_m16n8k16<IS_FP16>(acc[i], w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], pairs[0],
+                                pairs[1]);
+        }
       }
     }
   }
+}
+
+DEVICE bool needs_any_range(const Weights (&weights)[N_TILES]) {
+  u32 bits = 0, largest = 0;
+  UNROLL for (const Weights& tile : weights) {
+    bits |= tile.scales[0] | tile.scales[1];
+    UNROLL for (u32 scale : tile.scales)
+      largest = max(largest, scale - Fp16Decoder::BASE);
+  }
+  return __any_sync(ALL_LANES, IS_FP16 ? largest > Fp16Decoder::SPAN : bits & LARGE_SCALE);
 }
 
 // Add one step to `acc`. x usually arrives first, so it is converted before the wait for weights.
@@ -190,10 +219,7 @@ DEVICE void accumulate(const Activations (&loaded)[M_TILES], const Weights (&wei
                        float (&acc)[N_TILES][M_TILES][4]) {
   Activations x[M_TILES];
   convert(loaded, x);
-  u32 scale_bits = 0;
-  UNROLL for (const Weights& tile : weights)
-    scale_bits |= tile.scales[0] | tile.scales[1];
-  if (RARELY(__any_sync(ALL_LANES, scale_bits & LARGE_SCALE))) {
+  if (RARELY(needs_any_range(weights))) {
     UNROLL for (u32 j = 0; j < N_TILES; ++j)
       multiply<true>(weights[j], x, acc[j]);
   } else {
@@ -255,7 +281,7 @@ DEVICE bool place_in_stack(Arguments& args, Place& place) {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < TILE_M * TILE_N; i += THREADS) {
       const u32 row = place.first_row + i / TILE_N, column = place.own_column + i % TILE_N;
-      if (row < args.m && column < args.n) args.out[u64(row) * args.n + column] = 0;
+      if (row < args.m && column < args.n) *result_at(args.out, row, column, args.n) = 0;
     }
     return false;
   }
@@ -271,6 +297,8 @@ extern "C" __global__ void
 __launch_bounds__(THREADS, 1)
 #elif SHUFFLED && K <= 64 * SPLIT * WARPS && THREADS <= 256 && TILE_M * TILE_N <= 1024
 __launch_bounds__(THREADS, 2)
+#elif GATE && TILE_N == 16 && THREADS <= 256
+__launch_bounds__(THREADS, 3)
 #else
 __launch_bounds__(THREADS)
 #endif
@@ -354,12 +382,13 @@ __launch_bounds__(THREADS)
       const float2 part = shared->from_others[other][index];
       sum = {sum.x + part.x, sum.y + part.y};
     }
+    if (IS_FP16) sum = {sum.x * Fp16Decoder::GAIN, sum.y * Fp16Decoder::GAIN};
     const float2 bias = SHUFFLED ? float2{} : to_floats<HALF_OUT>(shared->bias()[column / 2]);
     // If N is odd, the last tile's first pair can begin one column early. That repeats a result.
     const bool owns_column = out_column + !ALIGNED_N >= own_column;
     const bool wanted = out_row < args.m && out_column < args.n && owns_column;
     epilogue_pair<HALF_OUT, !SHUFFLED>(sum, bias, wanted, [&](u32 pair) {
-      store_pair(args.out + u64(out_row) * args.n + out_column, pair, out_column, args.n);
+      store_pair(result_at(args.out, out_row, out_column, args.n), pair, out_column, args.n);
     });
   }
 }

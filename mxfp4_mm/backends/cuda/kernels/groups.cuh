@@ -8,6 +8,11 @@
 struct Stack {
   const int* ends;
   u32 groups;
+
+  // With GATHER, x is not sorted. The ends are then followed by the row of x that each row takes.
+  DEVICE u32 source_of(u32 row) const {
+    return GATHER ? ends[groups + row] : row;
+  }
 };
 
 // Where the rows of the first `count` groups end. The whole warp must call this.

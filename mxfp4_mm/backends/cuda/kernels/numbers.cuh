@@ -14,19 +14,38 @@ constexpr u32 ALL_LANES = 0xFFFFFFFF;
 constexpr u32 BOTH = 0x00010001;  // times this copies 16 bits to both halves
 constexpr u32 NAN_PAIR = 0x7FFF * BOTH;
 
-#define BF16X2_OP(name, instruction)                            \
-  DEVICE u32 name(u32 a, u32 b) {                               \
-    u32 d;                                                      \
-    asm(instruction " %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b)); \
-    return d;                                                   \
-  }
-BF16X2_OP(mul2, "mul.rn.bf16x2")
-BF16X2_OP(absmax2, "max.NaN.xorsign.abs.bf16x2")  // with the product of their signs
-
+// Here and below, a pair is fp16 if HALF, and otherwise bf16.
+template <bool HALF = false>
 DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   u32 d;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  if (HALF) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  if (!HALF) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
+}
+
+template <bool HALF = false>
+DEVICE u32 mul2(u32 a, u32 b) {
+  if (HALF || __CUDA_ARCH__ < 900) return fma2<HALF>(a, b, 0x8000 * BOTH);
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));
+  return a;
+}
+
+// The larger magnitudes of two bf16 pairs, or NaN, with the products of their signs.
+DEVICE u32 absmax2(u32 a, u32 b) {
+  u32 d;
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+#else
+  asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a & 0x7FFF * BOTH), "r"(b & 0x7FFF * BOTH));
+  return d | (a ^ b) & 0x8000 * BOTH;
+#endif
+}
+
+// The smaller of two floats, or NaN.
+DEVICE float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 DEVICE u32 to_bf16x2(float low, float high) {
@@ -55,7 +74,6 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selectors) {
 
 DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 
-// The two values of a pair, which is fp16 if HALF and otherwise bf16.
 template <bool HALF>
 DEVICE float2 to_floats(u32 pair) {
   if (!HALF) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
@@ -79,6 +97,15 @@ DEVICE u32 as_bf16x2(u32 pair) {
   if (!HALF) return pair;
   const float2 values = to_floats<true>(pair);
   return to_bf16x2(values.x, values.y);
+}
+
+// An fp16 pair times a power of two, as the exact sum of two bf16 pairs.
+DEVICE uint2 split_fp16(u32 pair, float power) {
+  const float2 values = to_floats<true>(pair);
+  const float low = values.x * power, high = values.y * power;
+  const u32 first = to_bf16x2(low, high);
+  const float2 rounded = to_floats<false>(first);
+  return {first, to_bf16x2(low - rounded.x, high - rounded.y)};
 }
 
 // `value`, in a form that the assembler cannot see through. It would otherwise save a register by

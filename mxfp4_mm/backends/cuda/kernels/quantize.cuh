@@ -3,7 +3,7 @@
 #include "numbers.cuh"
 
 // The values of the ACTIVATIONS macro.
-constexpr int BF16 = 0, FP8 = 1, MXFP4 = 2;
+constexpr int BF16 = 0, FP8 = 1, MXFP4 = 2, FP16 = 3;
 
 // ---- MXFP4 ----
 
@@ -89,8 +89,19 @@ DEVICE u16 to_e4m3x2(u32 pair, float factor) {
 // up to 2^128 becomes the largest finite bf16.
 template <bool HALF>
 DEVICE u32 quantize_fp8(u32 pair, float factor) {
+#if __CUDA_ARCH__ >= 890
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(to_e4m3x2<HALF>(pair, factor)));
   const float2 values = to_floats<true>(pair);
+#else
+  // Add and subtract a number whose last place is e4m3's step, which is at least 2^-9.
+  const auto rounded = [=](float value) {
+    value *= __uint_as_float(0x7F000000 - __float_as_uint(factor));
+    const u32 exponent = max(__float_as_uint(value) & 0x7F800000, (127 - 6) << 23);
+    const float large = __uint_as_float(exponent + (20 << 23) + 0x400000);
+    return __fadd_rn(__fadd_rn(value, large), -large);
+  };
+  const float2 values = {rounded(to_floats<HALF>(pair).x), rounded(to_floats<HALF>(pair).y)};
+#endif
   asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
       : "=r"(pair)
       : "f"(values.y * factor), "f"(values.x * factor));

@@ -34,9 +34,11 @@ constexpr u32 PREFETCH_LINES = 2;
 
 // This is true in one lane of the warp.
 DEVICE bool elect_one_sync() {
-  u32 elected;
+  u32 elected = threadIdx.x % 32 == 0;
+#if __CUDA_ARCH__ >= 900
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
+#endif
   return elected;
 }
 
@@ -52,10 +54,3 @@ DEVICE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// Read a word of global memory, and see all that its writer had written before it.
-DEVICE u32 ld_acquire_gpu(const u32* source) {
-  u32 v;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(source) : "memory");
-  return v;
-}

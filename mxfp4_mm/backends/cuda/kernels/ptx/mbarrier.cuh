@@ -6,13 +6,11 @@ DEVICE void mbarrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void mbarrier_inval(u32 barrier) {
-  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 // Make initialised barriers visible to TMA and to the rest of the cluster.
 DEVICE void fence_mbarrier_init() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
 }
 
 DEVICE void mbarrier_arrive(u32 barrier) {
@@ -34,7 +32,12 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
       "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+      "retry: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done nanosleep.u32 20;\n"
+#endif
       "@!done bra retry; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
@@ -42,10 +45,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 
 // Order this thread's ordinary writes to shared memory before TMA and wgmma that follow.
 DEVICE void fence_proxy_async_shared() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// The same for all writes that this thread has seen, in global memory too.
-DEVICE void fence_proxy_async() {
-  asm volatile("fence.proxy.async;" ::: "memory");
+#endif
 }

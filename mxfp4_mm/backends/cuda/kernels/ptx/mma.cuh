@@ -4,16 +4,35 @@
 
 // ---- mma.sync, with both operands in registers ----
 
-DEVICE void mma_m16n8k16(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#define MMA(TYPES)                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+
+template <bool HALF = false>
+DEVICE void mma_m16n8k16(float* d, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if (HALF) MMA("f16.f16");
+  if (!HALF) MMA("bf16.bf16");
+}
+
+// Add the products of a word of eight weights in two rows, and of eight values of x, all in bf16.
+// With HALF, x is fp16 instead, and counts times `power`.
+template <bool HALF>
+DEVICE void mma_word_bf16(float* d, const u32 (&w)[2][4], const u32* x, float power) {
+  UNROLL for (int p = 0; p < 4; p += 2) {
+    const uint2 first = HALF ? split_fp16(x[p], power) : uint2{x[p]};
+    const uint2 second = HALF ? split_fp16(x[p + 1], power) : uint2{x[p + 1]};
+    mma_m16n8k16(d, w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], first.x, second.x);
+    if (HALF) mma_m16n8k16(d, w[0][p], w[1][p], w[0][p + 1], w[1][p + 1], first.y, second.y);
+  }
 }
 
 // ---- wgmma, with 64 weight rows in registers and TILE_M rows of x in shared memory ----
 //
 // An asm statement must spell out its operands, so the build passes them as macros. SUM_OPERANDS
 // lists the TILE_M / 2 accumulators as `SUM(i)`, and WGMMA_OPERANDS numbers all operands.
+// SHORT_OPERANDS numbers those of SHORT_M rows.
 #ifdef WGMMA_OPERANDS
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -32,30 +51,34 @@ DEVICE u64 wgmma_descriptor(u32 address_in_words) {
 
 #define QUOTE_EXPANDED(...) #__VA_ARGS__
 #define QUOTE(...) QUOTE_EXPANDED(__VA_ARGS__)
-#define WGMMA(TYPES, OPTIONS)                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" QUOTE(TILE_M) TYPES " " QUOTE(WGMMA_OPERANDS) \
-                   OPTIONS ";"                                                                   \
-               : SUM_OPERANDS                                                                    \
-               : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "l"(x))
-
-// Add the product over 32 bytes of each row of x to `d`. `upper` and `lower` are two registers of
-// each of the lane's two weight rows.
-template <u32 BITS>
-DEVICE void wgmma(float (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
 #define SUM(i) "+f"(d[i])
-  if constexpr (BITS == 16) {
-    WGMMA("k16.f32.bf16.bf16", ", 1, 1, 1, 0");
-  } else {
+#define WGMMA_OF(ROWS, NUMBERS, TYPES, OPTIONS)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" QUOTE(ROWS) TYPES " " QUOTE(NUMBERS) OPTIONS \
+               ";"                                                                              \
+               : SUM_OPERANDS                                                                   \
+               : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "l"(x))
+#define WGMMA(TYPES, OPTIONS)                                                     \
+  if constexpr (ROWS == TILE_M) WGMMA_OF(TILE_M, WGMMA_OPERANDS, TYPES, OPTIONS); \
+  if constexpr (ROWS < TILE_M) WGMMA_OF(SHORT_M, SHORT_OPERANDS, TYPES, OPTIONS)
+
+// Add the product over 32 bytes of each of ROWS rows of x to `d`. `upper` and `lower` are two
+// registers of each of the lane's two weight rows.
+template <u32 WIDTH, bool HALF = false, u32 ROWS = TILE_M>
+DEVICE void wgmma(float (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
+  if constexpr (WIDTH == 8) {
     WGMMA("k32.f32.e4m3.e4m3", ", 1, 1, 1");
+  } else if constexpr (HALF) {
+    WGMMA("k16.f32.f16.f16", ", 1, 1, 1, 0");
+  } else {
+    WGMMA("k16.f32.bf16.bf16", ", 1, 1, 1, 0");
   }
-#undef SUM
 }
 
-template <u32 BITS>
-DEVICE void wgmma(int (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
-#define SUM(i) "+r"(d[i])
-  WGMMA("k32.s32.s8.s8", ", 1");
-#undef SUM
-}
+#else  // mma.sync has ended when it returns.
+
+DEVICE void wgmma_fence() {}
+DEVICE void wgmma_commit() {}
+template <int PENDING>
+DEVICE void wgmma_wait() {}
 
 #endif  // WGMMA_OPERANDS

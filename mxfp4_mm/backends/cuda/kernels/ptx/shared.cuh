@@ -54,6 +54,10 @@ DEVICE void st_shared_v4(u32 address, uint4 v) {
                : "memory");
 }
 
+DEVICE void red_shared_or(u32 address, u32 v) {
+  asm volatile("red.shared.or.b32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
+}
+
 // ---- Copies from global memory by single threads ----
 
 // Start copying `present` bytes, followed by zeros up to BYTES, which is 4 or 16.

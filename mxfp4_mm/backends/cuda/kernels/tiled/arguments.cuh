@@ -1,6 +1,7 @@
 // What a launch of `tiled.cu` is given.
 #pragma once
 #include "groups.cuh"
+#include "output.cuh"
 #include "ptx/tma.cuh"
 
 struct Arguments {
@@ -13,14 +14,17 @@ struct Arguments {
   // share the rows evenly. The rest of a stage is left as it is, and its accumulators are dropped.
   u32 height;
   Stack stack;
-  // The rest belong to the 8-bit path, and `quantize_8bit.cu` describes them.
-  const uint4* x;
-  uint4* quantized;
+  const uint4* x;  // as the caller gave it on the 8-bit path, and otherwise what `x_map` describes
+  // These belong to the 8-bit path, and `quantize_8bit.cu` describes them.
   const u16* row_factors;
   const u8* bases;
-  uint4* range_scan;
-  u32 fallback_words;
+  // These belong to Stream-K, and `Scheduler` describes them.
+  float4* partials;
+  u32 whole_tiles, share;
 
   DEVICE u32 tile_rows() const { return GROUPED ? TILE_M : height; }
+  // The row of the weight for a column of the product. Past N, the last is used again.
+  DEVICE u32 row_of(u32 column) const {
+    return stored_row(min(column, n - 1), n);
+  }
 };
-static_assert(sizeof(Arguments) == 384);

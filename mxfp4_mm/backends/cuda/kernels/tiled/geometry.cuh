@@ -2,6 +2,9 @@
 #pragma once
 #include "quantize.cuh"
 
+// Any other GPU has mma.sync in the place of wgmma, and cp.async in the place of TMA.
+#define IS_HOPPER (__CUDA_ARCH__ == 900)
+
 // ---- Warps ----
 
 // A warpgroup multiplies SLABS slabs of 64 weight rows. A team is a set of K-split warpgroups: each
@@ -22,58 +25,61 @@ constexpr u32 X_BOX_BYTES = TILE_M * 128, CODE_PANEL_BYTES = TILE_N * 64;
 constexpr bool UNALIGNED_SCALES = RAGGED_K && !SHUFFLED;
 constexpr u32 SCALE_PITCH = UNALIGNED_SCALES ? 20 : 16, CHUNK_BYTES = TILE_N * SCALE_PITCH;
 
-// All that depends on the width of the tensor cores' operands, which is 8 or 16 bits.
-template <u32 BITS>
-struct Geometry {
-  static constexpr bool INTEGER = BITS == 8 && ACTIVATIONS == MXFP4;
-  static constexpr u32 STEP = BITS == 8 ? STEP_8 : STEP_16;
-  static constexpr u32 STAGES = BITS == 8 ? STAGES_8 : STAGES_16;
+// A stage holds PANELS panels of x and of codes.
+constexpr u32 PANELS = STEP / 128, TEAM_PANELS = PANELS / TEAMS;
+constexpr u32 X_BOXES = PANELS * BITS / 8, X_BYTES = X_BOXES * X_BOX_BYTES;
+constexpr u32 STAGE_BYTES = X_BYTES + PANELS * CODE_PANEL_BYTES;
 
-  // A stage holds PANELS panels of x and of codes.
-  static constexpr u32 PANELS = STEP / 128, TEAM_PANELS = PANELS / TEAMS;
-  static constexpr u32 X_BOXES = PANELS * BITS / 8, X_BYTES = X_BOXES * X_BOX_BYTES;
-  static constexpr u32 STAGE_BYTES = X_BYTES + PANELS * CODE_PANEL_BYTES;
+// A chunk of scales comes with the first stage that needs it. It serves at least one stage, so a
+// ring of STAGES chunks needs no barriers of its own.
+constexpr u32 CHUNK_STEPS = 512 / STEP;
 
-  // A chunk of scales comes with the first stage that needs it. It serves at least one stage, so a
-  // ring of STAGES chunks needs no barriers of its own.
-  static constexpr u32 CHUNK_STEPS = 512 / STEP;
+// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors. They are
+// copied eight at a time, and the rows of a group can begin anywhere among the first eight.
+constexpr u32 FACTOR_BYTES = BITS == 8 ? (TILE_M + 8 * GROUPED) * 2 : 0;
 
-  // On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors. They are
-  // copied eight at a time, and the rows of a group can begin anywhere among the first eight.
-  static constexpr u32 FACTOR_BYTES = BITS == 8 ? (TILE_M + 8 * GROUPED) * 2 : 0;
-
-  // Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and
-  // EMPTY when the consumers have finished with it. SUMMED says that other blocks' partial sums
-  // have arrived.
-  static constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
-  static constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES;
-  static constexpr u32 CONVERTED = FULL + STAGES * 8, EMPTY = CONVERTED + STAGES * 8;
-  static constexpr u32 SUMMED = EMPTY + STAGES * 8;
-  static_assert(SUMMED + 8 <= SHARED_BYTES);
-};
+// Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and EMPTY
+// when the consumers have finished with it. SUMMED says that other blocks' partial sums have
+// arrived.
+constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
+constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES;
+constexpr u32 CONVERTED = FULL + STAGES * 8, EMPTY = CONVERTED + STAGES * 8;
+constexpr u32 SUMMED = EMPTY + STAGES * 8;
+constexpr u32 NOTES = SUMMED + 8;  // a word for each consumer warp, which consumer.cuh describes
+static_assert(NOTES + 4 * CONSUMER_WARPS <= SHARED_BYTES);
 
 // One role's place in the rings, which run on from one tile to the next.
-template <u32 BITS>
 struct Ring {
-  using G = Geometry<BITS>;
   u32 base;  // of shared memory
-  u32 stage = 0, parity = 0, chunk = G::STAGES - 1;
+  u32 stage = 0, parity = 0, chunk = STAGES - 1;
 
   DEVICE u32 barrier(u32 kind) const { return base + kind + stage * 8; }
-  DEVICE u32 x() const { return base + stage * G::STAGE_BYTES; }
-  DEVICE u32 codes() const { return x() + G::X_BYTES; }
-  DEVICE u32 scales() const { return base + G::CHUNKS + chunk * CHUNK_BYTES; }
+  DEVICE u32 x() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 codes() const { return x() + X_BYTES; }
+  DEVICE u32 scales() const { return base + CHUNKS + chunk * CHUNK_BYTES; }
 
   DEVICE void next_stage() {
-    if (++stage == G::STAGES) stage = 0, parity ^= 1;
+    if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 
   // Move to the next chunk of scales if `step` begins one, and say so.
   DEVICE bool next_chunk(u32 step, u32 first_step) {
-    const bool begins = step % G::CHUNK_STEPS == 0 || step == first_step;
-    if (begins && ++chunk == G::STAGES) chunk = 0;
+    const bool begins = step % CHUNK_STEPS == 0 || step == first_step;
+    if (begins && ++chunk == STAGES) chunk = 0;
     return begins;
   }
+};
+
+// Where a consumer's lane lies in a tile.
+struct Seat {
+  u32 warp, lane, team;
+  u32 first_row;  // of this warp's first slab of weights, within the tile
+
+  DEVICE Seat(u32 warp, u32 lane)
+      : warp(warp),
+        lane(lane),
+        team(TEAMS > 1 ? warp / TEAM_WARPS : 0),
+        first_row(warp % TEAM_WARPS / 4 * 64 * SLABS + warp % 4 * 16) {}
 };
 
 // Lane (g, t) holds weight rows 2 g and 2 g + 1 of its warp's 16, so that its results are

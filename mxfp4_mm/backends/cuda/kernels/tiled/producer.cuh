@@ -1,4 +1,4 @@
-// The warps of `tiled.cu` that fill the ring: one producer, and the converters if there are any.
+// The warps of `tiled.cu` that fill the ring: the producers, and the converters if there are any.
 #pragma once
 #include "ptx/launch.cuh"
 #include "ptx/mbarrier.cuh"
@@ -38,7 +38,7 @@ DEVICE void copy_scales(const Arguments& args, const Tile& tile, u32 chunk, u32 
     }
   } else if (!UNALIGNED_SCALES) {
     UNROLL for (u32 i = 0; i < TILE_N / 32; ++i) {
-      const u32 row = min(tile.first_column + i * 32 + lane, last_row);
+      const u32 row = args.row_of(tile.first_column + i * 32 + lane);
       cp_async<16>(target + i * 512 + lane * 16,
                    args.scales + (rows_before + row) * args.blocks + chunk * 16);
     }
@@ -48,7 +48,7 @@ DEVICE void copy_scales(const Arguments& args, const Tile& tile, u32 chunk, u32 
     const u8* const end = args.scales + (rows_before + args.n) * args.blocks;
 #pragma unroll 1
     for (u32 i = lane; i < TILE_N; i += 32) {
-      const u64 row_start = (rows_before + min(tile.first_column + i, last_row)) * args.blocks;
+      const u64 row_start = (rows_before + args.row_of(tile.first_column + i)) * args.blocks;
       const u8* const source = args.scales + (row_start & ~3ull) + chunk * 16;
       const int left = u32(row_start) % 4 + args.blocks - chunk * 16;
       if (inside) {
@@ -65,10 +65,9 @@ DEVICE void copy_scales(const Arguments& args, const Tile& tile, u32 chunk, u32 
 }
 
 // Bring the start of the tile's rows and of their scales into L2 while the previous kernel ends.
-template <u32 BITS>
 DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
   const u32 row = tile.first_column + threadIdx.x;
-  const u32 first_block = tile.first_step * (Geometry<BITS>::STEP / 32);
+  const u32 first_block = tile.first_step * (STEP / 32);
   if (threadIdx.x >= TILE_N || row >= args.n) return;
   const u64 start = u64(row) * args.blocks + first_block;
   UNROLL for (u32 line = 0; line < PREFETCH_LINES; ++line) {
@@ -77,17 +76,17 @@ DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
   prefetch_l2(args.scales + start);
 }
 
-template <u32 BITS>
-DEVICE void copy_stage(const Arguments& args, const Tile& tile, u32 step, const Ring<BITS>& ring) {
-  using G = Geometry<BITS>;
-  const u32 full = ring.barrier(G::FULL);
+DEVICE void copy_stage(const Arguments& args, const Tile& tile, u32 step, const Ring& ring) {
+  const u32 full = ring.barrier(FULL);
   constexpr bool ONCE = TILE_M <= 128;  // taller tiles usually have others above and below them
-  mbarrier_arrive_expect_tx(full,
-                            G::X_BOXES * args.tile_rows() * 128 + G::PANELS * CODE_PANEL_BYTES);
-  UNROLL for (u32 p = 0; p < G::PANELS; ++p) {
-    const u32 target = ring.codes() + p * CODE_PANEL_BYTES, panel = step * G::PANELS + p;
+  mbarrier_arrive_expect_tx(full, X_BOXES * args.tile_rows() * 128 + PANELS * CODE_PANEL_BYTES);
+  UNROLL for (u32 p = 0; p < PANELS; ++p) {
+    const u32 target = ring.codes() + p * CODE_PANEL_BYTES, panel = step * PANELS + p;
     if (SHUFFLED) {
       tma_load_3d<ONCE>(target, args.codes_map, 0, panel * 8, tile.first_column / 16, full);
+    } else if (GATE == HALVES) {
+      const u32 gate_row = tile.group * args.n + tile.first_column / 2;
+      tma_load_3d<ONCE>(target, args.codes_map, panel * 64, 0, gate_row, full);
     } else if (GROUPED) {
       tma_load_3d<ONCE>(target, args.codes_map, panel * 64, tile.first_column, tile.group, full);
     } else {
@@ -95,65 +94,88 @@ DEVICE void copy_stage(const Arguments& args, const Tile& tile, u32 step, const 
     }
   }
   const u32 own_rows = blockIdx.x % MULTICAST * (args.tile_rows() / MULTICAST);
-  UNROLL for (u32 box = 0; box < G::X_BOXES; ++box) {
+  UNROLL for (u32 box = 0; box < X_BOXES; ++box) {
     tma_load_2d_multicast<MULTICAST>(ring.x() + box * X_BOX_BYTES + own_rows * 128, args.x_map,
-                                     (step * G::X_BOXES + box) * 128, tile.first_row + own_rows,
-                                     full);
+                                     (step * X_BOXES + box) * 128, tile.first_row + own_rows, full);
   }
 }
 
-template <u32 BITS>
-DEVICE void fill_stage(const Arguments& args, const Tile& tile, u32 step, Ring<BITS>& ring,
-                       u32 lane) {
-  using G = Geometry<BITS>;
-  if (elect_one_sync()) copy_stage(args, tile, step, ring);
-  if (ring.next_chunk(step, tile.first_step))
-    copy_scales(args, tile, step / G::CHUNK_STEPS, ring.scales(), lane);
-  if (UNALIGNED_SCALES) mbarrier_arrive(ring.barrier(G::FULL));  // for `copy_last_scales`
-  cp_async_mbarrier_arrive(ring.barrier(G::FULL));
+// The same copies and swizzles by all producers, 16 bytes at a time, for the standard layout. Rows
+// that do not exist are left as they are, since their results are dropped.
+DEVICE void copy_stage_by_threads(const Arguments& args, const Tile& tile, u32 step,
+                                  const Ring& ring, u32 thread) {
+  constexpr u32 X_ROWS = 32 * PRODUCERS / 8, CODE_ROWS = 32 * PRODUCERS / 4;  // of each round
+  const u32 row_words = REORDERED_X ? ceil_div(args.blocks, 4) * 16 : args.blocks * 4;
+  const u32 x_row = thread / 8, x_word = step * X_BOXES * 8 + thread % 8;
+  const u32 x_target = ring.x() + x_row * 128 + (thread ^ x_row) % 8 * 16;
+  const uint4* x = args.x + ((tile.first_row + x_row) * row_words + x_word);
+  UNROLL for (u32 row = 0; row < TILE_M; row += X_ROWS, x += X_ROWS * row_words) {
+    UNROLL for (u32 box = 0; box < X_BOXES && tile.first_row + x_row + row < tile.end_row;
+                    ++box)
+      cp_async<16>(x_target + box * X_BOX_BYTES + row * 128, x + box * 8,
+                   x_word + box * 8 < row_words ? 16 : 0);
+  }
+  const u32 own = thread / 4, block = step * PANELS * 4 + thread % 4;
+  const u32 target = ring.codes() + own * 64 + (thread ^ own / 2) % 4 * 16;
+  const u8* codes =
+      args.codes +
+      ((tile.rows_before(args) + stored_row(tile.first_column + own, args.n)) * args.blocks +
+       block) *
+          16;
+  UNROLL for (u32 row = 0; row < TILE_N;
+                  row += CODE_ROWS, codes += stored_row(CODE_ROWS, args.n) * 16 * args.blocks) {
+    UNROLL for (u32 p = 0; p < PANELS && tile.first_column + own + row < args.n; ++p)
+      cp_async<16>(target + p * CODE_PANEL_BYTES + row * 64, codes + p * 64,
+                   block + p * 4 < args.blocks ? 16 : 0);
+  }
+}
+
+// `thread` counts among the producers.
+DEVICE void fill_stage(const Arguments& args, const Tile& tile, u32 step, Ring& ring, u32 thread) {
+  if (IS_HOPPER && elect_one_sync()) copy_stage(args, tile, step, ring);
+  if (!IS_HOPPER) copy_stage_by_threads(args, tile, step, ring, thread);
+  if (ring.next_chunk(step, tile.first_step) && (PRODUCERS == 1 || thread < 32))
+    copy_scales(args, tile, step / CHUNK_STEPS, ring.scales(), thread);
+  if (UNALIGNED_SCALES) mbarrier_arrive(ring.barrier(FULL));  // for `copy_last_scales`
+  cp_async_mbarrier_arrive(ring.barrier(FULL));
   ring.next_stage();
 }
 
-// Fill stages from `step` of `tile` on, and then for the scheduler's other tiles.
-template <u32 BITS>
-DEVICE void produce(const Arguments& args, Scheduler<BITS> scheduler, Tile tile, u32 step,
-                    Ring<BITS> ring, u32 lane) {
-  for (;; step = tile.first_step) {
+// Fill stages for `tile`, and then for the scheduler's other tiles.
+DEVICE void produce(const Arguments& args, Scheduler scheduler, Tile tile, Ring ring, u32 thread) {
+  for (;;) {
 #pragma unroll 1
-    for (; step < tile.end_step; ++step) {
-      mbarrier_wait(ring.barrier(Geometry<BITS>::EMPTY), ring.parity ^ 1);
-      fill_stage(args, tile, step, ring, lane);
+    for (u32 step = tile.first_step; step < tile.end_step; ++step) {
+      mbarrier_wait(ring.barrier(EMPTY), ring.parity ^ 1);
+      fill_stage(args, tile, step, ring, thread);
     }
     if (EXCHANGE || !scheduler.next(tile)) break;
   }
   cp_async_wait_all();
 }
 
-// Turn x into bf16 in place, quantizing it if the format is MXFP4. A lane takes a whole block.
-template <u32 BITS>
-DEVICE void convert(Scheduler<BITS> scheduler, Tile tile, Ring<BITS> ring, u32 converter,
-                    u32 lane) {
-  using G = Geometry<BITS>;
+// Quantize x to MXFP4 values in place. A lane takes a whole block.
+DEVICE void convert(Scheduler scheduler, Tile tile, Ring ring, u32 converter, u32 lane) {
   constexpr u32 PIECE_BYTES = 32 * 64;
   const u32 own = lane / 16 * 1024 + lane % 8 * 128 + (lane / 8 % 2 * 4 ^ lane % 8) * 16;
   do {
 #pragma unroll 1
     for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.next_stage()) {
-      mbarrier_wait(ring.barrier(G::FULL), ring.parity);
+      mbarrier_wait(ring.barrier(FULL), ring.parity);
 #pragma unroll 1
-      for (u32 piece = converter; piece < G::X_BYTES / PIECE_BYTES; piece += CONVERTERS) {
+      for (u32 piece = converter; piece < X_BYTES / PIECE_BYTES; piece += CONVERTERS) {
         const u32 first = ring.x() + piece * PIECE_BYTES + own;
         alignas(16) u32 x[16];
         UNROLL for (int w = 0; w < 4; ++w)
           reinterpret_cast<uint4*>(x)[w] = ld_shared_v4(first ^ w * 16);
         UNROLL for (u32& pair : x)
           pair = as_bf16x2<HALF_X>(pair);
-        if (ACTIVATIONS == MXFP4) quantize_any(x, block_exponent(peak_of(x)));
+        quantize_any(x, block_exponent(peak_of(x)));
         UNROLL for (int w = 0; w < 4; ++w)
           st_shared_v4(first ^ w * 16, reinterpret_cast<uint4*>(x)[w]);
       }
       fence_proxy_async_shared();
-      mbarrier_arrive(ring.barrier(G::CONVERTED));
+      mbarrier_arrive(ring.barrier(CONVERTED));
     }
   } while (!EXCHANGE && scheduler.next(tile));
 }

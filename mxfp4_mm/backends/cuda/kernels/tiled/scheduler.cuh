@@ -8,6 +8,7 @@ struct Tile {
   u32 first_column;
   u32 group;  // which weight of a stack
   u32 first_step, end_step;
+  int slot;  // with Stream-K, where its partial sums go, or -1 if it is whole
 
   DEVICE bool has_weight(const Arguments& args) const {
     return !GROUPED || group < args.stack.groups;
@@ -20,32 +21,59 @@ struct Tile {
 
 // Clusters take tiles in turn, one weight after another. A weight's tiles are numbered down bands
 // of rows that are short enough for their part of x to stay in L2 while the weight streams past.
-template <u32 BITS>
+//
+// With Stream-K, only the first `whole_tiles` go so. The steps of the others are laid end to end,
+// and each cluster takes a `share` of them, which is less than a tile's and so lies in at most two.
+// Cluster c leaves its sums for shared tile i in slot c + i of `partials`, and `stream_k.cu` adds
+// them up. No block waits for another.
 struct Scheduler {
   static constexpr u32 BAND = ceil_div(16384 / BITS, TILE_M);
   const Arguments& args;
   GroupCursor at = {blockIdx.x / CLUSTER};
 
-  // With a stack this reads global memory, and the whole warp must call it.
-  DEVICE bool next(Tile& tile) {
-    const u32 column_tiles = ceil_div(args.n, TILE_N * MULTICAST);
-    const u32 end_row = GROUPED ? at.seek(args.stack, args.m, TILE_M, column_tiles) : args.m;
-    const u32 row_tiles = ceil_div(end_row - at.first_row, TILE_M), index = at.index;
-    if (GROUPED ? !end_row : index >= row_tiles * column_tiles) return false;
+  DEVICE u32 column_tiles() const { return ceil_div(args.n, TILE_N * MULTICAST); }
+  DEVICE u32 steps() const { return ceil_div(args.blocks, STEP / 32); }
+
+  // Set the rows and columns of a weight's tile number `index`, and say whether there is one.
+  DEVICE bool place(Tile& tile, u32 index, u32 end_row) const {
+    const u32 row_tiles = ceil_div(end_row - at.first_row, TILE_M), columns = column_tiles();
+    if (GROUPED ? !end_row : index >= row_tiles * columns) return false;
     u32 row = 0, column = index;
     if (row_tiles > 1) {
-      const u32 band = index / (BAND * column_tiles), within = index % (BAND * column_tiles);
+      const u32 band = index / (BAND * columns), within = index % (BAND * columns);
       const u32 height = min(BAND, row_tiles - band * BAND);
       row = band * BAND + within % height, column = within / height;
     }
     tile.first_row = at.first_row + row * args.tile_rows(), tile.group = at.group;
     tile.end_row = GROUPED ? end_row : min(end_row, tile.first_row + args.height);
     tile.first_column = (column * MULTICAST + blockIdx.x % MULTICAST) * TILE_N;
-    const u32 steps = tile.has_weight(args) ? ceil_div(args.blocks, Geometry<BITS>::STEP / 32) : 0;
-    const u32 part = blockIdx.x % SPLIT;
-    tile.first_step = part * steps / SPLIT, tile.end_step = (part + 1) * steps / SPLIT;
+    return true;
+  }
+
+  // With a stack this reads global memory, and the whole warp must call it.
+  DEVICE bool next(Tile& tile) {
+    const u32 end_row = GROUPED ? at.seek(args.stack, args.m, TILE_M, column_tiles()) : args.m;
+    const bool is_shared = STREAM_K && at.index >= args.whole_tiles;
+    const u32 cluster = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
+    const u32 shared = cluster * args.share / steps() + (at.index - args.whole_tiles) / clusters;
+    if (!place(tile, is_shared ? args.whole_tiles + shared : at.index, end_row)) return false;
+    const u32 all = tile.has_weight(args) ? steps() : 0, part = blockIdx.x % SPLIT;
+    tile.first_step = part * all / SPLIT, tile.end_step = (part + 1) * all / SPLIT, tile.slot = -1;
     if (SPLIT > 1) tile.end_step = __shfl_sync(ALL_LANES, tile.end_step, 0);  // see `in_register`
-    at.index += gridDim.x / CLUSTER;
+    if (is_shared) {
+      const int first = cluster * args.share - shared * all, end = first + args.share;
+      if (end <= 0) return false;
+      tile.first_step = max(first, 0), tile.end_step = min(u32(end), all),
+      tile.slot = cluster + shared;
+    }
+    at.index += clusters;
     return true;
   }
 };
+
+// Where a consumer thread's sums for one slab and one octet of rows lie among the partial sums.
+DEVICE float4& partial_sums(const Arguments& args, u32 slot, u32 slab, u32 octet) {
+  const u32 tile = slot * MULTICAST + blockIdx.x % MULTICAST;
+  return (args.partials +
+          (tile * (TILE_M * TILE_N / 4) + threadIdx.x))[(octet * SLABS + slab) * CONSUMER_THREADS];
+}

@@ -1,0 +1,91 @@
+"""What a kernel's time is made of. Each configuration counts its own cycles from these rates."""
+
+import math
+from statistics import NormalDist, fmean
+from typing import NamedTuple
+
+from mxfp4_mm.layouts import ceil_div
+from mxfp4_mm.problem import Problem
+
+CYCLES_A_MICROSECOND = 1750
+# Routing is known only on the device. Estimates take groups to differ in popularity by this share.
+ROUTING_SPREAD = 0.25
+_QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 16) for i in range(16)]
+
+
+class Rates(NamedTuple):
+    """What one GPU takes for each part of a call. `benchmarks/fit_selection.py` sets them."""
+
+    # The whole GPU
+    first_launch: float  # microseconds
+    further_launch: float  # microseconds
+    memory: float  # terabytes a second
+    blend: float  # the power of the norm that joins memory's time and the SMs'; 1 would add them
+    # `direct.cu`, in cycles of one SM
+    direct_decode: float  # for 1,024 weights
+    direct_decode_shuffled: float
+    direct_x: float  # to load 1,024 values of x
+    direct_quantize: float  # to round 1,024 values of x to MXFP4
+    direct_latency: float  # of each round of loads
+    direct_sum: float  # to add up the warps' sums
+    # The kernels with a ring of stages, in cycles of one SM
+    multiply_16: float  # for 1,024 products
+    multiply_8: float
+    decode_in_order: float  # for 1,024 weights
+    decode_reordered: float
+    decode_pipelined: float
+    decode_8: float
+    quantize: float  # to round 1,024 values of x to MXFP4
+    load: float  # for 1,024 bytes from L2
+    store: float  # for 1,024 results
+    exchange: float  # to add up a tile whose K was split
+    partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
+    # And as shares
+    issue_in_multiply: float  # of the tensor cores' time, in which no other instruction issues
+    lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
+    unaligned_scales: float  # by which a step is slower if 512 does not divide K
+
+
+def busy_groups(problem: Problem) -> float:
+    """How many weights are expected to have rows. A token never picks the same one twice."""
+    m, groups = problem.shape.m, problem.operation.stacked
+    return max(groups * -math.expm1(-m / groups), min(m, groups / 4), 1) if groups else 1
+
+
+def row_tiles(problem: Problem, tile_m: int) -> int:
+    """How many tiles of rows to expect."""
+    m, groups = problem.shape.m, problem.operation.stacked
+    if not groups:
+        return ceil_div(m, tile_m)
+    mean = m / groups
+    deviation = math.sqrt(mean + (ROUTING_SPREAD * mean) ** 2) * (groups > 1)
+    further = (max(math.ceil((mean + deviation * z - 0.5) / tile_m) - 1, 0) for z in _QUANTILES)
+    return round(busy_groups(problem) + groups * fmean(further))
+
+
+def waves(problem: Problem, blocks: int, cluster: int) -> float:
+    """How many blocks the busiest SM runs. For a stack that is an average over routings."""
+    sms = problem.target.compute_units
+    # A cluster must fit within one group of SMs, which leaves some idle if it has more than two.
+    sms = max(sms if cluster <= 2 else sms * 10 // 11, 1)
+    return max(blocks / sms + 0.5, 1) if problem.operation.grouped else ceil_div(blocks, sms)
+
+
+def ring_cycles(
+    rates: Rates, multiply: float, decode: float, quantize: float, load: float, warps: int
+) -> float:
+    """A stage takes as long as the busiest of the tensor cores, instruction issue and L2."""
+    stalled = decode * (1 + rates.lone_warp_stall * 4 / warps)
+    return max(multiply, stalled + quantize + rates.issue_in_multiply * multiply, load)
+
+
+def microseconds(
+    problem: Problem, rates: Rates, launches: int, prepares_x: bool, cycles: float
+) -> float:
+    """The time of a call whose busiest SM takes `cycles`."""
+    (m, n, k), bytes_a_microsecond = problem.shape, rates.memory * 1e6
+    memory = (busy_groups(problem) * n * k * 17 / 32 + 2 * m * (k + n)) / bytes_a_microsecond
+    busy = cycles / CYCLES_A_MICROSECOND
+    before = rates.first_launch + (launches - 1) * rates.further_launch
+    before += prepares_x * 4 * m * k / bytes_a_microsecond
+    return before + (busy**rates.blend + memory**rates.blend) ** (1 / rates.blend)
