@@ -98,14 +98,6 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
         ids = layer.expert_map
         self.local_ids = None if ids is None else pad(ids, (0, 1), value=-1)
         precompile(self.experts, dtype=layer.params_dtype)
-        self._compile_sorting(layer.params_dtype, up.device)
-
-    def _compile_sorting(self, dtype: torch.dtype, device: torch.device) -> None:
-        """`precompile` expects int64 indices, and some of vLLM's routers can give only int32."""
-        for tokens in (1, self.moe.max_num_tokens):  # few and many are sorted by other kernels
-            x = torch.zeros((tokens, self.experts.hidden_size), dtype=dtype, device=device)
-            index = x.new_full((tokens, self.moe.experts_per_token), -1, dtype=torch.int32)
-            self.experts(x, index, index.float())
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
