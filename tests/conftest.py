@@ -16,7 +16,7 @@ from mxfp4_mm.runtime.variables import VARIABLES, forget_settings
 from mxfp4_mm.strategies.registry import STRATEGIES
 
 ROOT = Path(__file__).parent.parent
-GOLDEN = Path(os.environ.get("MXFP4_GOLDEN_DIR", ROOT.parent / "shared" / "golden"))
+GOLDEN = os.environ.get("MXFP4_GOLDEN_DIR")  # holds quant.npz, layout.npz and gemm.npz
 # `MXFP4_STRATEGY=asm pytest tests/test_submission.py` puts that strategy through the task's shapes.
 USERS_VARIABLES = {name: os.environ[name] for name in VARIABLES if name in os.environ}
 
@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
 @functools.cache
 def load_golden(name):
     cases = {}
-    with np.load(GOLDEN / f"{name}.npz") as arrays:
+    with np.load(Path(GOLDEN, f"{name}.npz")) as arrays:
         for key, array in arrays.items():
             case, field = key.split(".")
             if array.dtype == np.uint16:
@@ -53,7 +53,7 @@ def load_golden(name):
 @pytest.fixture(scope="session")
 def golden():
     """`golden("quant" | "layout" | "gemm")` gives {case: {field: tensor}} made by aiter."""
-    if not GOLDEN.is_dir():
+    if not GOLDEN:
         pytest.skip("aiter's golden vectors are absent; set MXFP4_GOLDEN_DIR")
     return load_golden
 

@@ -39,7 +39,9 @@ class FusedConfig:
     waves_per_eu: int = 0  # the occupancy that AMD's compiler aims at; 0 lets it choose
     unroll_k: int = 1  # up to this many steps along K issue all their loads before using any
     split_k: int = 1  # up to this many workgroups share K, and a second launch adds them up
-    fold_k: int = 1  # this many sets of waves in a workgroup share K, with no second launch
+    # This many sets of waves share K as extra rows and columns of one product, whose diagonal is
+    # kept. Up to 16 rows that is free, and it needs no counter, which queues could not share.
+    fold_k: int = 1
     chiplet_order: bool = False  # keep tiles that share weights on one of the MI355X's 8 chiplets
     quantize_once: bool = False  # quantize A to MXFP4 in a launch of its own
     weight_cache_hint: str = ""  # Triton's cache modifier for loads of B and its scales
