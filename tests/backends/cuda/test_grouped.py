@@ -96,6 +96,9 @@ def assert_gathers_and_gates(product, config):
     case = with_ends(case, [1, 1, rows + 4, rows + 4 + rows // 2, 2 * rows + 7])
     case.x.mul_(product.k**-0.5 * 4), case.bias.div_(16)
     case.scales[2, -1, 0], case.scales[3, 1, -1], case.x[3, 0] = 90, 255, torch.nan
+    # Outliers that count: beside a huge block that adds nothing, and one too large for fp16.
+    case.x[:, 16:32], case.codes[2, 2, :8], case.scales[2, 2, 0] = 0, 0, 150
+    case.scales[2, 4, -1] = 133
     sources = torch.arange(2 * rows + 9, device="cuda") * 7 % len(case.x)
     case.assert_right(case.run(config, sources), sources)
 
