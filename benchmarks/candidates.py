@@ -70,7 +70,7 @@ def _tall_tiles(bits: int) -> list[TiledConfig]:
     return [
         *(TiledConfig(m, 64, bits, teams=2, split=s, step=256) for m in (96, 128) for s in (2, 1)),
         *(TiledConfig(m, 128, bits, split=s, step=step) for m in (96, 128) for s in (2, 1)),
-        *(TiledConfig(m, 128, bits, split=2) for m in (192, 256)),
+        *(TiledConfig(m, 128, split=2) for m in (192, 256) if bits == 16),  # 8 bits would spill
         *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 192, 224, 256)),
     ]
 
@@ -93,7 +93,7 @@ _FP8_ONLY = [
     TiledConfig(64, 256, 8, slabs=2, step=256),
     *(TiledConfig(m, 128, 8) for m in (160, 224, 256)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64, 96, 128)),
-    *(StreamKConfig(m, 128, 8, multicast=2) for m in (192, 256)),
+    *(StreamKConfig(m, 128, 8, multicast=2) for m in (192, 224)),
 ]
 _STANDARD: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
