@@ -211,6 +211,8 @@ class Flattener:
             text += self._statement_text(module, statement)
             previous = is_block
         title = f"---- {name} ----\n{module.docstring or ''}".strip()
+        if name.startswith("mxfp4_mm."):  # what follows our summaries is about the whole package
+            title = title.partition("\n\n")[0]
         return "\n".join(f"# {line}".rstrip() for line in title.splitlines()) + text
 
     def _imports(self, origins: Collection[Origin]) -> str:

@@ -207,6 +207,10 @@ def test_a_bundle_holds_what_its_settings_reach(strategy, backend, present, abse
     assert done.returncode == 0, done.stdout
 
 
+def test_the_fused_bundle_is_no_longer_than_that_of_0_2_0():
+    assert len(bundle_source("fused").splitlines()) <= 1212
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fused", "auto"])
 def test_a_bundle_launches_the_code_that_was_emulated(monkeypatch, tmp_path, strategy):

@@ -39,9 +39,7 @@ class FusedConfig:
     waves_per_eu: int = 0  # the occupancy that AMD's compiler aims at; 0 lets it choose
     unroll_k: int = 1  # up to this many steps along K issue all their loads before using any
     split_k: int = 1  # up to this many workgroups share K, and a second launch adds them up
-    # This many sets of waves share K as extra rows and columns of one product, whose diagonal is
-    # kept. Up to 16 rows that is free, and it needs no counter, which queues could not share.
-    fold_k: int = 1
+    fold_k: int = 1  # this many sets of waves in a workgroup share K, with no second launch
     chiplet_order: bool = False  # keep tiles that share weights on one of the MI355X's 8 chiplets
     quantize_once: bool = False  # quantize A to MXFP4 in a launch of its own
     weight_cache_hint: str = ""  # Triton's cache modifier for loads of B and its scales
@@ -143,16 +141,10 @@ def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
         spare = MI355X.compute_units // fused_workgroups(shape, block_m, block_n)
         split = max(1, min(spare, k // 512, 16))
     steps = ceil_div(k, block_k * split)
-    return FusedConfig(
-        block_m,
-        block_n,
-        block_k,
-        num_warps=8 if block_n == 256 else 4,
-        # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
-        waves_per_eu=2 if fused_workgroups(shape, block_m, block_n) <= MI355X.compute_units else 0,
-        unroll_k=steps if steps <= 4 else 1,
-        split_k=split,
-    )
+    # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
+    aim = 2 if fused_workgroups(shape, block_m, block_n) <= MI355X.compute_units else 0
+    warps, unroll = 8 if block_n == 256 else 4, steps if steps <= 4 else 1
+    return FusedConfig(block_m, block_n, block_k, warps, 2, aim, unroll_k=unroll, split_k=split)
 
 
 def k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:

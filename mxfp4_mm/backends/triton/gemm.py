@@ -3,6 +3,9 @@
 B is loaded as rows of 1,024 bytes, one wave's load each. Triton deals the rows to the waves in
 turn, so each lane gets the very bytes that its MFMA takes, and B never passes through shared
 memory. That is only a matter of speed: where Triton picks another layout, it moves the data.
+
+`FOLD` stacks parts of K as extra rows and columns of one product, and keeps its diagonal. Up to 16
+rows that costs no MFMA, and it needs no counter in memory, which two streams could not share.
 """
 
 import triton
