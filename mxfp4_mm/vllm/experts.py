@@ -98,6 +98,14 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
         ids = layer.expert_map
         self.local_ids = None if ids is None else pad(ids, (0, 1), value=-1)
         precompile(self.experts, dtype=layer.params_dtype)
+        self._warm_up(layer.params_dtype, up.device)
+
+    def _warm_up(self, dtype: torch.dtype, device: torch.device) -> None:
+        """`precompile` cannot know how many experts a token takes, so bind the steps for that."""
+        for tokens in (1, self.moe.max_num_tokens):  # few and many are sorted by other kernels
+            x = torch.zeros((tokens, self.experts.hidden_size), dtype=dtype, device=device)
+            index = x.new_full((tokens, self.moe.experts_per_token), -1, dtype=torch.int32)
+            self.experts(x, index, index.float())
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
