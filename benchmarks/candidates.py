@@ -70,7 +70,6 @@ def _tall_tiles(bits: int) -> list[TiledConfig]:
     return [
         *(TiledConfig(m, 64, bits, teams=2, split=s, step=256) for m in (96, 128) for s in (2, 1)),
         *(TiledConfig(m, 128, bits, split=s, step=step) for m in (96, 128) for s in (2, 1)),
-        *(TiledConfig(m, 128, split=2) for m in (192, 256) if bits == 16),  # 8 bits would spill
         *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 192, 224, 256)),
     ]
 
@@ -80,6 +79,7 @@ _SIXTEEN_BITS = [
     TiledConfig(16, 64, teams=4, split=2, step=512),
     TiledConfig(16, 128, step=256),
     *_tall_tiles(16),
+    *(TiledConfig(m, 128, split=2) for m in (192, 256)),  # with 8 bits these spill
     TiledConfig(96, 256, slabs=2),
     *(TiledConfig(m, 128) for m in (160, 192, 224, 256)),
     *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),

@@ -26,8 +26,7 @@ def require_weight_shape(name: str, weight: torch.Tensor, per_element: int) -> t
     """Return N and K of a weight matrix that holds `per_element` values in each element."""
     if weight.ndim != 2:
         raise InputError(f"{name}: expected 2 dimensions, got shape {list(weight.shape)}")
-    n, k = weight.shape
-    k *= per_element
+    n, k = weight.shape[0], weight.shape[1] * per_element
     if n == 0 or n % N_MULTIPLE:
         raise InputError(f"{name}: expected N to be a positive multiple of 16, got N = {n}")
     if k == 0 or k % K_MULTIPLE:

@@ -20,17 +20,24 @@ class Shape(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
-_TESTS = (8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512)
-BENCHMARK_SHAPES = (
-    Shape(4, 2880, 512),
-    Shape(16, 2112, 7168),
-    Shape(32, 4096, 512),
-    Shape(32, 2880, 512),
-    Shape(64, 7168, 2048),
-    Shape(256, 3072, 1536),
-)
-TASK_SHAPES = (*map(Shape._make, _TESTS), *BENCHMARK_SHAPES)
-TASK_SEEDS = dict(zip(TASK_SHAPES, (124, 6635, 45, 78, 4565, 15, 457, 54, 687, 7856), strict=True))
+# Each shape with the task's seed for it.
+TEST_SEEDS = {
+    Shape(8, 2112, 7168): 124,
+    Shape(16, 3072, 1536): 6635,
+    Shape(64, 3072, 1536): 45,
+    Shape(256, 2880, 512): 78,
+}
+BENCHMARK_SEEDS = {
+    Shape(4, 2880, 512): 4565,
+    Shape(16, 2112, 7168): 15,
+    Shape(32, 4096, 512): 457,
+    Shape(32, 2880, 512): 54,
+    Shape(64, 7168, 2048): 687,
+    Shape(256, 3072, 1536): 7856,
+}
+TASK_SEEDS = TEST_SEEDS | BENCHMARK_SEEDS
+BENCHMARK_SHAPES = tuple(BENCHMARK_SEEDS)
+TASK_SHAPES = tuple(TASK_SEEDS)
 
 
 def require_shape(shape: Shape, layout: str = "shuffled") -> Shape:

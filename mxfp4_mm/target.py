@@ -1,8 +1,7 @@
 """The device that a problem runs on, and what it can do."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -28,20 +27,24 @@ class Capabilities:
         return {"mxfp4": self.scaled_matrix, "fp8": self.mixed_matrix}.get(activations, False)
 
 
-_FROM_SM_90 = Capabilities("nvidia", "nvidia", 32, 99 << 10, dependent_launch=True, clusters=True)
-_SCALED: dict[str, Any] = {"scaled_matrix": True, "mixed_matrix": True}
+_FROM_SM_90 = {"dependent_launch": True, "clusters": True}
+_FROM_SM_100 = _FROM_SM_90 | {"scaled_matrix": True}
 ARCHITECTURES = {
     "cpu": Capabilities("cpu"),
-    "gfx950": Capabilities("gfx950", "amd", 64, 160 << 10, fp4_conversion=True, **_SCALED),
+    "gfx950": Capabilities(
+        "gfx950", "amd", 64, 160 << 10, scaled_matrix=True, fp4_conversion=True, mixed_matrix=True
+    ),
     "gfx942": Capabilities("gfx942", "amd", 64, 64 << 10),
     "sm_80": Capabilities("nvidia", "nvidia", 32, 163 << 10),
     "sm_86": Capabilities("nvidia", "nvidia", 32, 99 << 10),
     "sm_89": Capabilities("nvidia", "nvidia", 32, 99 << 10),
-    "sm_90": replace(_FROM_SM_90, kind="hopper", shared_bytes=227 << 10, warpgroup_matrix=True),
-    "sm_100": replace(_FROM_SM_90, shared_bytes=227 << 10, scaled_rows=128, **_SCALED),
-    "sm_120": replace(_FROM_SM_90, scaled_matrix=True, scaled_rows=16),
+    "sm_90": Capabilities("hopper", "nvidia", 32, 227 << 10, warpgroup_matrix=True, **_FROM_SM_90),
+    "sm_100": Capabilities(
+        "nvidia", "nvidia", 32, 227 << 10, scaled_rows=128, mixed_matrix=True, **_FROM_SM_100
+    ),
+    "sm_120": Capabilities("nvidia", "nvidia", 32, 99 << 10, scaled_rows=16, **_FROM_SM_100),
     # It has sm_120's scaled instruction, which Triton 3.6 does not emit for it.
-    "sm_121": _FROM_SM_90,
+    "sm_121": Capabilities("nvidia", "nvidia", 32, 99 << 10, **_FROM_SM_90),
 }
 
 

@@ -4,15 +4,14 @@ import ast
 import functools
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import mxfp4_mm
 from mxfp4_mm.strategies.registry import STRATEGIES
+from tests.conftest import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

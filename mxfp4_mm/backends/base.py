@@ -12,14 +12,12 @@ from mxfp4_mm.target import MI355X, Target
 from mxfp4_mm.tiles import Tile, TileRow, find_tile_row, tile_of_kernel
 
 
-def is_installed(package: str) -> bool:
-    return find_spec(package) is not None
-
-
-def has_module(package: str, part: str) -> bool:
+def is_installed(package: str, part: str | None = None) -> bool:
     """Whether `package` can be imported and has the module `part`, without importing it."""
     spec = find_spec(package)
-    folders = spec.submodule_search_locations if spec else None
+    if spec is None or part is None:
+        return spec is not None
+    folders = spec.submodule_search_locations
     return bool(folders) and PathFinder.find_spec(part, folders) is not None
 
 

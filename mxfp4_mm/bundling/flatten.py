@@ -210,9 +210,9 @@ class Flattener:
             text += "\n" * (3 if is_block or previous else 1 if gap == b"\n" and text else 2)
             text += self._statement_text(module, statement)
             previous = is_block
-        title = f"---- {name} ----\n{module.docstring or ''}".strip()
-        if name.startswith("mxfp4_mm."):  # what follows our summaries is about the whole package
-            title = title.partition("\n\n")[0]
+        # A plug-in goes in whole. Our own docstrings describe modules that are here only in part.
+        docstring = None if name.startswith(f"{PACKAGE}.") else module.docstring
+        title = f"---- {name} ----\n{docstring or ''}".strip()
         return "\n".join(f"# {line}".rstrip() for line in title.splitlines()) + text
 
     def _imports(self, origins: Collection[Origin]) -> str:

@@ -71,8 +71,7 @@ def _problem(bundle: dict[str, Any], names: dict[str, str], shape: Shape, target
 @contextlib.contextmanager
 def _as_on_the_server(bundle: dict[str, Any], names: dict[str, str]) -> Iterator[None]:
     """The server has every library, and aiter's table leaves room for a row at each task shape."""
-    answers: dict[str, Any] = dict.fromkeys(("is_installed", "has_module"), lambda *names: True)
-    answers["aiter_own_row"] = lambda shape: None
+    answers = {"is_installed": lambda *package: True, "aiter_own_row": lambda shape: None}
     pretended = {names[name]: answer for name, answer in answers.items() if name in names}
     with _changed(bundle, pretended), _without(PACKAGE, "aiter"):
         yield

@@ -7,7 +7,7 @@ import torch
 from mxfp4_mm.backends.aiter.faults import output_rows, shape_fault, tile_fault
 from mxfp4_mm.backends.aiter.gpus import bind_aiter_to, second_gpu_fault
 from mxfp4_mm.backends.aiter.table import aiter_correction, aiter_own_row, confirm_injected_row
-from mxfp4_mm.backends.base import Backend, has_module
+from mxfp4_mm.backends.base import Backend, is_installed
 from mxfp4_mm.errors import InputError, UnsupportedError
 from mxfp4_mm.problem import Gemm, Problem
 from mxfp4_mm.tiles import ASM_KERNELS, ASM_TILES, Tile, TileRow, asm_kernel_name, find_tile_row
@@ -15,7 +15,7 @@ from mxfp4_mm.tiles import ASM_KERNELS, ASM_TILES, Tile, TileRow, asm_kernel_nam
 
 def aiter_is_installed() -> bool:
     """Whether `aiter` is AMD's library. PyPI has an unrelated one of that name."""
-    return has_module("aiter", "ops")
+    return is_installed("aiter", "ops")
 
 
 def aiter_multiply(problem: Problem, tile: Tile | None) -> Callable[..., torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends.base import Family, has_module
+from mxfp4_mm.backends.base import Family, is_installed
 from mxfp4_mm.backends.checks import Binary, multiplies_rightly, require_right
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.driver import launcher, load_kernels, use_context
@@ -29,7 +29,7 @@ def _serves(target: Target) -> bool:
 @functools.lru_cache(maxsize=8)
 def _has_bindings(settings: Settings) -> bool:
     """Every new M asks, and the search outlasts a call, so it is made once for each `settings`."""
-    return has_module("cuda", "bindings")
+    return is_installed("cuda", "bindings")
 
 
 def _suits(problem: Problem) -> bool:

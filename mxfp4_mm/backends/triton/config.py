@@ -141,10 +141,16 @@ def default_fused_config(shape: Shape, gpu: Capabilities) -> FusedConfig:
         spare = MI355X.compute_units // fused_workgroups(shape, block_m, block_n)
         split = max(1, min(spare, k // 512, 16))
     steps = ceil_div(k, block_k * split)
-    # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
-    aim = 2 if fused_workgroups(shape, block_m, block_n) <= MI355X.compute_units else 0
-    warps, unroll = 8 if block_n == 256 else 4, steps if steps <= 4 else 1
-    return FusedConfig(block_m, block_n, block_k, warps, 2, aim, unroll_k=unroll, split_k=split)
+    return FusedConfig(
+        block_m,
+        block_n,
+        block_k,
+        num_warps=8 if block_n == 256 else 4,
+        # Aiming low leaves registers for the loads, but also caps the waves that can run at once.
+        waves_per_eu=2 if fused_workgroups(shape, block_m, block_n) <= MI355X.compute_units else 0,
+        unroll_k=steps if steps <= 4 else 1,
+        split_k=split,
+    )
 
 
 def k_schedule(k: int, config: FusedConfig) -> tuple[int, int, int]:
