@@ -35,7 +35,8 @@ def compile_cubin(build: Build, appendix: str = "") -> tuple[bytes, str]:
 
     source = (SOURCE_FOLDER / f"{build.name}.cu").read_bytes() + appendix.encode()
     options = [f"-arch={build.arch}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
-    options += [b"-I" + os.fsencode(SOURCE_FOLDER)]
+    # Older NVRTC, such as 13.0, takes a generic lambda for host code unless it is told otherwise.
+    options += [b"-default-device", b"-I" + os.fsencode(SOURCE_FOLDER)]
     prelude = "".join(f"#define {name} {value}\n" for name, value in build.macros) + "#line 1\n"
     name = f"{build.name}.cu".encode()
     program = checked(nvrtc.nvrtcCreateProgram(prelude.encode() + source, name, 0, [], []))
