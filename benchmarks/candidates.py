@@ -91,9 +91,9 @@ _FP8_ONLY = [
     *(TiledConfig(64, 64, 8, teams=2, split=s, step=256) for s in (2, 1)),
     *(TiledConfig(64, 128, 8, split=s, step=256) for s in (2, 1)),
     TiledConfig(64, 256, 8, slabs=2, step=256),
-    *(TiledConfig(m, 128, 8) for m in (160, 224, 256)),
+    *(TiledConfig(m, 128, 8) for m in (160, 192, 224, 256)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64, 96, 128)),
-    *(StreamKConfig(m, 128, 8, multicast=2) for m in (192, 224)),
+    *(StreamKConfig(m, 128, 8, multicast=both) for m in (160, 192, 224, 256) for both in (1, 2)),
 ]
 _STANDARD: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
@@ -109,7 +109,9 @@ _GROUPED: list[CudaConfig] = [
     *(TiledConfig(m, 128, multicast=both) for m in (160, 192, 256) for both in (1, 2)),
 ]
 _GROUPED_FP8 = [
-    *(TiledConfig(m, 128, 8, step=256) for m in (32, 48, 64, 80, 96, 128)),
+    *(TiledConfig(m, 128, 8, step=256) for m in (16, 24, 32, 48, 64, 80, 96, 128)),
+    *(TiledConfig(m, 192, 8, step=256) for m in (16, 24, 32, 48, 64)),
+    *(TiledConfig(m, 256, 8, step=256) for m in (16, 32)),
     *(TiledConfig(m, 128, 8) for m in (144, 160, 192)),
     TiledConfig(192, 128, 8, multicast=2),
 ]

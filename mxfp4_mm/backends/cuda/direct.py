@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mxfp4_mm.backends.cuda import model
 from mxfp4_mm.backends.cuda.config import Arguments, Build, CudaConfig, Launch, Multiply
-from mxfp4_mm.backends.cuda.quantize import after_bf16, build_to_bf16
+from mxfp4_mm.backends.cuda.quantize import after_quantizing, quantizing_build
 from mxfp4_mm.errors import require_choices
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
@@ -75,7 +75,7 @@ class DirectConfig(CudaConfig):
         macros |= self._format_macros(problem, is_prepared)
         macros |= {"threads": 32 * self.warps, "shared_bytes": self.shared_bytes}
         own = Build.of("direct", problem, _ARGUMENTS, **macros)
-        return [build_to_bf16(problem)] * is_prepared + [own]
+        return [quantizing_build(problem)] * is_prepared + [own]
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
         n, tile_m, split, launch = problem.shape.n, self.tile_m, self.split, launches[-1]
@@ -90,4 +90,4 @@ class DirectConfig(CudaConfig):
             arguments = pack(x, codes, scales, bias, out, m, n, ends, groups)
             launch(stream, arguments, rows * split, y, z)
 
-        return after_bf16(problem, launches[0], multiply) if len(launches) > 1 else multiply
+        return after_quantizing(problem, launches[0], multiply) if len(launches) > 1 else multiply

@@ -1,68 +1,41 @@
-"""Quantizing x before a GEMM: `quantize_a.cu` to bf16, `quantize_8bit.cu` to 8 bits."""
+"""`quantize_a.cu`: rounding x before a GEMM, to 16 bits or to 8."""
 
 from mxfp4_mm.backends.cuda.config import Arguments, Build, Launch, Multiply, operand_macros
-from mxfp4_mm.layouts import ceil_div, round_up
+from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
 
-_TO_BF16 = Arguments("pointer x quantized", "u32 m row_words", "Stack stack")
-_TO_8_BITS = Arguments("pointer x scales quantized row_factors bases", "u32 m n", "Stack stack")
+_ARGUMENTS = Arguments("pointer x quantized row_factors", "u32 m row_words", "Stack stack")
 
 
-def build_to_bf16(problem: Problem) -> Build:
-    k = problem.shape.k if problem.operation.activations == "fp8" else 32  # others need no rows
-    macros = {name: operand_macros(problem)[name] for name in ("activations", "half_x", "gather")}
-    return Build.of("quantize_a", problem, _TO_BF16, k=k, threads=256, shared_bytes=0, **macros)
+def quantizing_build(problem: Problem, bits: int = 16) -> Build:
+    macros, k, threads = operand_macros(problem), 32, 256
+    if problem.operation.activations == "fp8":  # three words a thread keep short rows in flight
+        k = problem.shape.k
+        threads = min(32 * ceil_div(k, 32 * 8 * 3), 256)
+    macros |= {"k": k, "bits": bits, "threads": threads, "shared_bytes": 0}
+    return Build.of("quantize_a", problem, _ARGUMENTS, **macros)
 
 
-def after_bf16(problem: Problem, quantize: Launch, then: Multiply) -> Multiply:
-    k, by_rows, pack = problem.shape.k, problem.operation.activations == "fp8", _TO_BF16.pack
+def after_quantizing(
+    problem: Problem, quantize: Launch, then: Multiply, bits: int = 16
+) -> Multiply:
+    """With 8 bits, `then` also gets the addresses of x as it was and of its rows' factors."""
+    k, by_rows, pack = problem.shape.k, problem.operation.activations == "fp8", _ARGUMENTS.pack
     groups = problem.operation.stacked
     panels = ceil_div(k, 128)  # of which a block takes 16, if not a row
 
     def multiply(
         stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
     ) -> None:
-        grid = m if by_rows else -(-m * panels // 16)
-        quantized = borrow_on_gpu(256 * panels * m, stream)
+        grid, size = m if by_rows else -(-m * panels // 16), 16 * bits * panels * m
+        # The factors follow the rows, with room for a ragged tile.
+        rows = borrow_on_gpu(size + (m // 8 + 33) * 16 if bits == 8 else size, stream)
         try:
-            quantize(stream, pack(x, quantized, m, k // 8, ends, groups), grid, 1, 1)
-            then(stream, m, quantized, codes, scales, bias, out, ends)
+            quantize(stream, pack(x, rows, rows + size, m, k // 8, ends, groups), grid, 1, 1)
+            more = (x, rows + size) if bits == 8 else ()
+            then(stream, m, rows, codes, scales, bias, out, ends, *more)
         finally:
-            give_back_on_gpu(quantized)
-
-    return multiply
-
-
-def _scan_rows(problem: Problem) -> int:
-    """Weight rows whose scales each block scans. A stack has so many that more are faster."""
-    return 128 if problem.operation.grouped else 32
-
-
-def build_to_8_bits(problem: Problem) -> Build:
-    macros = {name: operand_macros(problem)[name] for name in ("grouped", "half_x", "gather")}
-    macros |= {"k": problem.shape.k, "scan_rows": _scan_rows(problem)}
-    return Build.of("quantize_8bit", problem, _TO_8_BITS, threads=256, shared_bytes=0, **macros)
-
-
-def after_8_bits(problem: Problem, quantize: Launch, then: Multiply) -> Multiply:
-    """`quantize_8bit.cu` describes the path. One temporary holds all that it writes."""
-    (_, n, k), groups, pack = problem.shape, problem.operation.stacked, _TO_8_BITS.pack
-    scans = problem.operation.groups * ceil_div(n, _scan_rows(problem))
-    row_bytes, base_bytes = round_up(k, 128), problem.operation.groups * n
-
-    def multiply(
-        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
-    ) -> None:
-        factors = m * row_bytes
-        bases = factors + (m // 8 + 33) * 16  # with room for a ragged tile
-        start = borrow_on_gpu(bases + base_bytes, stream)
-        factors, bases = start + factors, start + bases
-        try:
-            arguments = pack(x, scales, start, factors, bases, m, n, ends, groups)
-            quantize(stream, arguments, scans + m, 1, 1)
-            then(stream, m, start, codes, scales, bias, out, ends, (x, factors, bases))
-        finally:
-            give_back_on_gpu(start)
+            give_back_on_gpu(rows)
 
     return multiply

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mxfp4_mm.backends.cuda import model, quantize
+from mxfp4_mm.backends.cuda import model
 from mxfp4_mm.backends.cuda.config import KEPT_SIZES, Arguments, Build, CudaConfig, Launch, Multiply
 from mxfp4_mm.backends.cuda.driver import TensorMap, map_encoder, no_map
+from mxfp4_mm.backends.cuda.quantize import after_quantizing, quantizing_build
 from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Problem
@@ -18,7 +19,7 @@ _ARGUMENTS = Arguments(
     "pointer codes scales bias out",
     "u32 m n blocks height",
     "Stack stack",
-    "pointer x row_factors bases partials",
+    "pointer x row_factors partials",
     "u32 whole_tiles share",
 )
 _PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
@@ -211,10 +212,9 @@ class TiledConfig(CudaConfig):
             **self._format_macros(problem, is_prepared),
             **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
         )
-        first = quantize.build_to_8_bits if self.bits == 8 else quantize.build_to_bf16
         adding = own._replace(name="stream_k", threads=32 * self.consumer_warps, shared_bytes=0)
-        is_second = is_prepared or self.bits == 8
-        return [first(problem)] * is_second + [own] + [adding] * self._shares_tiles(problem.shape.k)
+        first = [quantizing_build(problem, self.bits)] * (is_prepared or self.bits == 8)
+        return first + [own] + [adding] * self._shares_tiles(problem.shape.k)
 
     def _code_panels(self, problem: Problem) -> TensorMap:
         """In either layout, a box is 128 values of each of the tile's weight rows."""
@@ -303,7 +303,7 @@ class TiledConfig(CudaConfig):
 
         def multiply(
             stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int,
-            eight_bit: tuple[int, int, int] | None = None,
+            unrounded: int = 0, row_factors: int = 0,
         ) -> None:  # fmt: skip
             grid, x_map, height, whole_tiles, shared_tiles, share = sizes_at(m)
             slots = shared_tiles and grid // self.multicast + shared_tiles
@@ -311,7 +311,7 @@ class TiledConfig(CudaConfig):
             try:
                 arguments = pack(
                     x_map(x), codes_map(codes), codes, scales, bias, out, m, n, blocks, height,
-                    ends, groups, *(eight_bit or (x, 0, 0)), partials, whole_tiles, share,
+                    ends, groups, unrounded or x, row_factors, partials, whole_tiles, share,
                 )  # fmt: skip
                 launch(stream, arguments, grid, 1, 1)
                 if slots:
@@ -322,5 +322,4 @@ class TiledConfig(CudaConfig):
                 if slots:
                     give_back_on_gpu(partials)
 
-        after = quantize.after_8_bits if self.bits == 8 else quantize.after_bf16
-        return after(problem, before[0], multiply) if before else multiply
+        return after_quantizing(problem, before[0], multiply, self.bits) if before else multiply

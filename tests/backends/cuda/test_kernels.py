@@ -117,7 +117,7 @@ def test_a_large_scale_in_any_step_of_a_ring_that_is_filled_once(block):
 @pytest.mark.parametrize(
     ("mode", "config"), [("fp8", EIGHT_BITS), ("fp16", TiledConfig(256, 128))], ids=str
 )
-@pytest.mark.parametrize("span", [-12, -6, -5, 11, 12, 24, 25, 30])
+@pytest.mark.parametrize("span", [-12, -6, -5, 6, 7, 24, 25, 30])
 def test_a_single_block_far_from_its_row_still_counts(mode, config, span):
     """It is all that the result is made of, whether the main loop holds it or it is an outlier."""
     case = random_case(product_of(mode, 276, 4224), 300)._replace(bias=None)

@@ -62,7 +62,7 @@ def launches(monkeypatch):
         ((1, 2, 2), "fp8", ["quantize_a", "direct"]),
         ((3, 100), "bf16", ["tiled"]),
         ((300,), "mxfp4", ["quantize_a", "tiled"]),
-        ((300,), "fp8", ["quantize_8bit", "tiled"]),
+        ((300,), "fp8", ["quantize_a", "tiled"]),
     ],
 )
 def test_linear_gives_each_kernel_its_own_operands(launches, rows, activations, kernels, dtype):
@@ -111,7 +111,7 @@ def routed(launches, monkeypatch):
     [
         (1, "bf16", ["direct"]),
         (200, "bf16", ["quantize_a", "tiled"]),
-        (200, "fp8", ["quantize_8bit", "tiled"]),
+        (200, "fp8", ["quantize_a", "tiled"]),
     ],
 )
 def test_the_experts_first_product_gathers_and_gates(

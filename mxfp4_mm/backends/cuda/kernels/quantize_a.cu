@@ -1,12 +1,15 @@
-// Round x once, to bf16 values, for a 16-bit GEMM. FP8 takes a block for each row. The other
-// formats need nothing from the rest of a row, so they take a thread for each word. They also pad
-// rows to whole panels of 128 values, and put each in the order of `multiply_reordered` in
-// consumer.cuh.
+// Round x once, for a GEMM that does not do it itself. FP8 takes a block for each row. The other
+// formats need nothing from the rest of a row, so they take a thread for each word.
+//
+// Rows are padded to whole panels of 128 values, each in the order in which consumer.cuh multiplies
+// it. Only fp16, and FP8 that is written as bf16, keep their length and their order.
 //
 // Parameters, which are macros set by quantize.py:
 //
 //   K            The length of a row of x. Only FP8 uses it.
 //   ACTIVATIONS  What x is rounded to, as in quantize.cuh. With FP16, rows are only gathered.
+//   BITS         The width of what is written: 16, or 8 for FP8 as e4m3.
+//   GROUPED      Whether the weight is a stack, with a group of rows of x for each matrix.
 //   GATHER       Whether the rows of x are yet to be sorted, as groups.cuh describes.
 //   HALF_X       Whether x is fp16, or else bf16.
 //   THREADS      Threads of a block.
@@ -18,6 +21,7 @@
 struct Arguments {
   const uint4* x;
   uint4* quantized;
+  u16* row_factors;  // with 8 bits, the bf16 power of two that multiplies each row of `quantized`
   u32 m, row_words;  // of eight values
   Stack stack;
 };
@@ -42,17 +46,41 @@ DEVICE void quantize_into_panel(const Arguments& args, u32 at) {
     pairs[16 * p] = pair_of(reinterpret_cast<const u32*>(&word), p);
 }
 
+// Store word j of a panel's block t where wgmma number j takes it from lane t: one half at byte
+// 32 j + 4 t, and the other 16 bytes later. Two lanes trade halves, so each stores 8 bytes.
+DEVICE void store_e4m3(const Arguments& args, u32 index, u32 at, uint4 word, float factor) {
+  constexpr u32 PITCH = ceil_div(K, 128) * 16;
+  const auto quad = [&](u32 low, u32 high) {
+    return to_e4m3x2<HALF_X>(low, factor) | u32(to_e4m3x2<HALF_X>(high, factor)) << 16;
+  };
+  const u32 first = quad(word.x, word.y), second = quad(word.z, word.w), j = at % 4, t = at / 4 % 4;
+  const u32 traded = __shfl_xor_sync(ALL_LANES, t % 2 ? first : second, 4);
+  uint2* const panel = reinterpret_cast<uint2*>(args.quantized) + u64(index) * PITCH + at / 16 * 16;
+  if (at < PITCH)
+    panel[j * 4 + t % 2 * 2 + t / 2] = t % 2 ? uint2{traded, second} : uint2{first, traded};
+}
+
+// A row that is not finite gets NaN as its factor, which reaches only its own results.
+DEVICE void quantize_row(const Arguments& args, u32 index) {
+  Row row = {args.x + u64(args.stack.source_of(index)) * ROW_WORDS};
+  const float factor = fp8_factor(row.find_peak());
+  row.for_each_word([&](u32 at, uint4 word) {
+    if constexpr (BITS == 8) {
+      store_e4m3(args, index, at, word, factor);
+    } else if (at < ROW_WORDS) {
+      args.quantized[u64(index) * ROW_WORDS + at] = quantize_word<FP8, HALF_X>(word, factor);
+    }
+  });
+  if (BITS == 16) return;
+  // A row of no group gives zeros, whatever it holds.
+  const bool is_unused = GROUPED && RARELY(factor != factor) &&
+                         index >= end_of_groups(args.stack, args.stack.groups, args.m);
+  if (threadIdx.x == 0) args.row_factors[index] = is_unused ? 0 : __float_as_uint(factor) >> 16;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize_a(const Arguments args) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
-  if (ACTIVATIONS != FP8) {
-    quantize_into_panel(args, blockIdx.x * THREADS + threadIdx.x);
-  } else {
-    const u64 start = u64(blockIdx.x) * ROW_WORDS;
-    Row row = {args.x + u64(args.stack.source_of(blockIdx.x)) * ROW_WORDS};
-    const float factor = fp8_factor(row.find_peak());
-    row.for_each_word([&](u32 at, uint4 word) {
-      if (at < ROW_WORDS) args.quantized[start + at] = quantize_word<FP8, HALF_X>(word, factor);
-    });
-  }
+  if (ACTIVATIONS == FP8) return quantize_row(args, blockIdx.x);
+  quantize_into_panel(args, blockIdx.x * THREADS + threadIdx.x);
 }

@@ -1,4 +1,4 @@
-// One row of x, spread over a block of 256 threads in words of eight values.
+// One row of x, spread over the threads of a block in words of eight values.
 #pragma once
 #include "quantize.cuh"
 

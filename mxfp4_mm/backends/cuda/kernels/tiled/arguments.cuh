@@ -15,9 +15,7 @@ struct Arguments {
   u32 height;
   Stack stack;
   const uint4* x;  // as the caller gave it on the 8-bit path, and otherwise what `x_map` describes
-  // These belong to the 8-bit path, and `quantize_8bit.cu` describes them.
-  const u16* row_factors;
-  const u8* bases;
+  const u16* row_factors;  // on the 8-bit path, from `quantize_a.cu`
   // These belong to Stream-K, and `Scheduler` describes them.
   float4* partials;
   u32 whole_tiles, share;

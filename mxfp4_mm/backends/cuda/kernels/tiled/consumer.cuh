@@ -275,8 +275,8 @@ struct Consumer : Seat {
     }
   }
 
-  // Instruction j of a panel takes word j of each of its four blocks. `quantize_8bit.cu` orders x
-  // to match.
+  // Instruction j of a panel takes word j of each of its four blocks. `quantize_a.cu` orders x to
+  // match.
   template <class Before>
   DEVICE void multiply_8(const Ring& ring, u32 first_panel, const int (&bases)[SLABS][2],
                          Accumulators& acc, Before before_batch) const {

@@ -93,6 +93,7 @@ DEVICE void consume(Consumer self, Scheduler scheduler, Tile tile, Ring ring) {
     copy_row_factors(self, tile, ring);
     if (HAS_OUTLIERS) clear_note(self, ring);
     if (GROUPED && UNALIGNED_SCALES && !ALIGNED_N) self.find_scales(tile.rows_before(self.args));
+    if (BITS == 8) columns.choose_bases(self, tile, ring);
     Accumulators acc;
     self.is_short = SHORT_M && __any_sync(ALL_LANES, tile.end_row - tile.first_row <= SHORT_M);
     self.multiply(tile, ring, columns.bases, acc);

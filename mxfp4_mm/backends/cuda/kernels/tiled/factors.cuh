@@ -2,7 +2,7 @@
 #pragma once
 #include "tiled/consumer.cuh"
 
-// What a consumer lane reads from global memory for its own columns of a tile.
+// What a consumer lane knows of its own columns of a tile.
 struct Columns {
   int bases[SLABS][2];  // in the order of the lane's weight rows
   u32 bias[SLABS];
@@ -12,15 +12,34 @@ struct Columns {
   }
 
   DEVICE void load(const Arguments& args, const Seat& self, const Tile& tile) {
-    const u64 rows_before = tile.rows_before(args);
-    const bool has_weight = tile.has_weight(args);
+    const u16* const own = args.bias + tile.rows_before(args);
+    UNROLL for (u32 s = 0; s < SLABS; ++s)
+      bias[s] =
+          args.bias && tile.has_weight(args) ? load_bias(own, column(self, tile, s), args.n) : 0;
+  }
+
+  // A row's span lies around the second largest of its first 16 scales, so that one huge block, or
+  // many of zeros, do not move it. In five trained models, it held all of 9,999 rows in 10,000.
+  DEVICE void choose_bases(const Consumer& self, const Tile& tile, Ring ring) {
+    // Within these, an accumulator times the factor of its column fits fp32.
+    constexpr u32 LOWEST = 127 - 108, HIGHEST = 127 + 80, BELOW = 6;
+    const bool has_steps = tile.first_step < tile.end_step;
+    ring.next_chunk(tile.first_step, tile.first_step);
+    if (has_steps) mbarrier_wait(ring.barrier(FULL), ring.parity);
     UNROLL for (u32 s = 0; s < SLABS; ++s) {
-      const u32 first = column(self, tile, s);
-      bias[s] = args.bias && has_weight ? load_bias(args.bias + rows_before, first, args.n) : 0;
-      UNROLL for (u32 half = 0; half < 2 && BITS == 8; ++half) {
-        const u32 own = args.row_of(first + (half ^ swaps_rows(self.lane)));
-        bases[s][half] = has_weight ? args.bases[rows_before + own] : 0;
+      u32 first = 0, second = 0;  // with one of the lane's rows in each half
+      UNROLL for (u32 panel = 0; panel < 4 && has_steps; ++panel) {
+        const u32 bytes = ld_shared_u8(self.scale_address(ring, panel, s, 0)) +
+                          ld_shared_u8(self.scale_address(ring, panel, s, 1)) * 0x10000;
+        second = __vmaxu2(second, __vminu2(first, bytes)), first = __vmaxu2(first, bytes);
       }
+      UNROLL for (u32 distance = 1; distance < 4; distance *= 2) {
+        const u32 other = __shfl_xor_sync(ALL_LANES, first, distance);
+        second = __vmaxu2(second, __shfl_xor_sync(ALL_LANES, second, distance));
+        second = __vmaxu2(second, __vminu2(first, other)), first = __vmaxu2(first, other);
+      }
+      second = __vminu2(__vmaxu2(second, (LOWEST + BELOW) * BOTH) - BELOW * BOTH, HIGHEST * BOTH);
+      bases[s][0] = second & 0xFFFF, bases[s][1] = second >> 16;
     }
   }
 
