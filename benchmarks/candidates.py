@@ -66,39 +66,41 @@ def _short_tiles(tile_m: int, converters: int = 0) -> list[TiledConfig]:
 
 
 def _tall_tiles(bits: int) -> list[TiledConfig]:
-    step = 256 if bits == 8 else 128
+    """Many heights, so that some tile wastes few rows and fills the last wave."""
+    step, middle, tall = 256 if bits == 8 else 128, (80, 96, 112, 128), range(144, 257, 16)
     return [
         *(TiledConfig(m, 64, bits, teams=2, split=s, step=256) for m in (96, 128) for s in (2, 1)),
-        *(TiledConfig(m, 128, bits, split=s, step=step) for m in (96, 128) for s in (2, 1)),
-        *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 192, 224, 256)),
+        *(TiledConfig(m, 128, bits, split=s, step=step) for m in middle for s in (2, 1)),
+        *(TiledConfig(m, 128, bits) for m in tall if m != 240),
+        *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 176, 192, 224, 256)),
+        *(StreamKConfig(m, 128, bits, step=step) for m in middle),
+        *(StreamKConfig(m, 128, bits) for m in (144, 160, 176, 192, 224, 256)),
+        *(StreamKConfig(m, 128, bits, multicast=2) for m in (192, 256)),
     ]
 
 
-_SIXTEEN_BITS = [
+_SHORT: list[CudaConfig] = [
     *(config for tile_m in (16, 32, 48, 64) for config in _short_tiles(tile_m)),
     TiledConfig(16, 64, teams=4, split=2, step=512),
     TiledConfig(16, 128, step=256),
-    *_tall_tiles(16),
-    *(TiledConfig(m, 128, split=2) for m in (192, 256)),  # with 8 bits these spill
-    TiledConfig(96, 256, slabs=2),
-    *(TiledConfig(m, 128) for m in (160, 192, 224, 256)),
     *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),
-    StreamKConfig(16, 256, step=256),
-    *(StreamKConfig(m, n) for m in (48, 64, 96, 128) for n in (128, 192)),
-    *(StreamKConfig(m, 128, multicast=both) for m in (192, 256) for both in (1, 2)),
+    *(TiledConfig(32, 128, teams=2, split=s, step=256) for s in (2, 1)),
+    *(StreamKConfig(m, 256, step=256) for m in (16, 32)),
+    *(StreamKConfig(m, n) for m in (48, 64) for n in (128, 192)),
 ]
-_FP8_ONLY = [
+_SIXTEEN_BITS = [
+    *_tall_tiles(16),
+    *(TiledConfig(m, 128, split=2) for m in (160, 192, 256)),  # with 8 bits these spill
+    *(kind(m, 192) for m in (80, 96, 112, 128, 144) for kind in (TiledConfig, StreamKConfig)),
+]
+_EIGHT_BITS = [
+    *_tall_tiles(8),
     *(TiledConfig(64, 64, 8, teams=2, split=s, step=256) for s in (2, 1)),
     *(TiledConfig(64, 128, 8, split=s, step=256) for s in (2, 1)),
-    TiledConfig(64, 256, 8, slabs=2, step=256),
-    *(TiledConfig(m, 128, 8) for m in (160, 192, 224, 256)),
-    *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64, 96, 128)),
-    *(StreamKConfig(m, 128, 8, multicast=both) for m in (160, 192, 224, 256) for both in (1, 2)),
+    *(TiledConfig(m, 192, 8) for m in (64, 80)),
+    *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
-_STANDARD: list[CudaConfig] = [
-    *(DirectConfig(*fields) for fields in _DIRECT_STANDARD),
-    *_SIXTEEN_BITS,
-]
+_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD), *_SHORT]
 
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
 _GROUPED: list[CudaConfig] = [
@@ -106,7 +108,8 @@ _GROUPED: list[CudaConfig] = [
     *(TiledConfig(m, n, step=256) for m in (8, 16, 24, 32, 48) for n in (128, 192)),
     *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
     TiledConfig(128, 128),
-    *(TiledConfig(m, 128, multicast=both) for m in (160, 192, 256) for both in (1, 2)),
+    *(TiledConfig(m, 128) for m in (160, 192, 256)),
+    TiledConfig(192, 128, multicast=2),
 ]
 _GROUPED_FP8 = [
     *(TiledConfig(m, 128, 8, step=256) for m in (16, 24, 32, 48, 64, 80, 96, 128)),
@@ -122,18 +125,15 @@ _HOPPER: dict[str, list[CudaConfig]] = {
     "task": [
         *(DirectConfig(*fields) for fields in _DIRECT_TASK),
         *(PipelinedConfig(*(*fields, 4)) for fields in _PIPELINED),
-        *_SIXTEEN_BITS,
-        # More heights, so that some tile fills the last wave.
-        *(TiledConfig(m, 128, multicast=2) for m in (208, 240)),
-        *(TiledConfig(m, 128) for m in (144, 152, 176, 208)),
-        *(TiledConfig(m, 192) for m in (128, 144)),
-        TiledConfig(128, 256, slabs=2),
+        # The task's call keeps to few launches and to a temporary of about the size of A.
+        *(each for each in (*_SHORT, *_SIXTEEN_BITS) if not isinstance(each, StreamKConfig)),
+        TiledConfig(152, 128),
     ],
-    "bf16": [*_STANDARD],
-    "fp8": [*_STANDARD, *_tall_tiles(8), *_FP8_ONLY],
-    "mxfp4": [*_STANDARD, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
+    "bf16": [*_FEW_ROWS, *_SIXTEEN_BITS],
+    "fp8": [*_FEW_ROWS, *_EIGHT_BITS],
+    "mxfp4": [*_FEW_ROWS, *_SIXTEEN_BITS, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
     "grouped bf16": _GROUPED,
-    "grouped fp8": [*_GROUPED, *_GROUPED_FP8],
+    "grouped fp8": [*(each for each in _GROUPED if each.tile_m <= 32), *_GROUPED_FP8],
     "grouped mxfp4": _GROUPED,
 }
 
@@ -180,6 +180,11 @@ SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
     (1536, 512): (1, 16, 48, 128, 384, 1024, 8192),
     (50304, 1536): (1, 8, 32, 128, 512),
     (256, 7168): (1, 32, 64, 256, 2048),
+    (3584, 18944): (9, 36, 70, 104, 136, 170, 280, 420, 560, 1100),
+    (13824, 5120): (20, 44, 76, 110, 140, 200, 270, 340, 820, 1700),
+    (4608, 3584): (11, 28, 78, 132, 210, 310, 530, 1250, 3300),
+    (2560, 9728): (3, 18, 68, 150, 350, 660, 1400, 5500),
+    (17920, 1536): (6, 40, 90, 165, 410, 1050),
 }
 for _shape in TASK_SHAPES:
     SHAPES[_shape.n, _shape.k] = (*SHAPES.get((_shape.n, _shape.k), ()), _shape.m)

@@ -18,7 +18,7 @@ KEPT_SIZES = 16384
 # (stream, the packed `Arguments` of the kernel, and the grid's x, y and z)
 Launch = Callable[[int, bytes, int, int, int], None]
 # (stream, M, and the addresses of x, the codes, the scales, the bias or 0, the output, and a
-# stack's ends or 0)
+# stack's ends or 0). One that gathers its M rows also takes the number of rows of x.
 Multiply = Callable[..., None]
 
 
@@ -62,12 +62,9 @@ class Build(NamedTuple):
         return cls(name, arch, tuple(named), macros["threads"], macros["shared_bytes"], arguments)
 
 
-def operand_macros(problem: Problem) -> dict[str, int]:
-    operation = problem.operation
-    macros = {"shuffled": operation.layout == "shuffled", "grouped": operation.grouped}
-    macros["gather"] = operation.epilogue is not None
-    activations = ACTIVATIONS.index(operation.activations)  # as in quantize.cuh
-    return {**macros, "activations": activations, "half_x": operation.dtype == "float16"}
+def x_macros(problem: Problem) -> dict[str, int]:
+    activations = ACTIVATIONS.index(problem.operation.activations)  # as in quantize.cuh
+    return {"activations": activations, "half_x": problem.operation.dtype == "float16"}
 
 
 def _gate_macros(problem: Problem) -> dict[str, Any]:
@@ -133,12 +130,13 @@ class CudaConfig(ABC):
             )
 
     def _format_macros(self, problem: Problem, is_prepared: bool) -> dict[str, int]:
-        """x is prepared if a launch before has made it the sorted 16-bit values to multiply."""
-        macros = operand_macros(problem) | _gate_macros(problem)
+        """x is prepared if a launch before has made it the 16-bit values to multiply."""
+        operation, macros = problem.operation, x_macros(problem) | _gate_macros(problem)
+        macros |= {"shuffled": operation.layout == "shuffled", "grouped": operation.grouped}
+        macros |= {"gather": operation.epilogue is not None}
         macros |= {"aligned_n": problem.shape.n % 4 == 0, "half_out": macros["half_x"]}
-        if is_prepared and problem.operation.activations != "fp16":
-            macros |= {"activations": 0, "half_x": False}
-        return macros | {"gather": macros["gather"] and not is_prepared}
+        is_bf16 = is_prepared and operation.activations != "fp16"
+        return macros | ({"activations": 0, "half_x": False} if is_bf16 else {})
 
     def _wgmma_macros(self, short_m: int = 0) -> dict[str, str]:
         """See ptx/mma.cuh."""

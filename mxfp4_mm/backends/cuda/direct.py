@@ -84,8 +84,9 @@ class DirectConfig(CudaConfig):
             split, y, z = self.blocks_along(n), 1, 1
 
         def multiply(
-            stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
-        ) -> None:
+            stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int,
+            *_: int,
+        ) -> None:  # fmt: skip
             rows = self._most_row_tiles(m, groups) if groups else -(-m // tile_m)
             arguments = pack(x, codes, scales, bias, out, m, n, ends, groups)
             launch(stream, arguments, rows * split, y, z)

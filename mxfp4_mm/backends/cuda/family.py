@@ -13,6 +13,7 @@ from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.driver import launcher, load_kernels, use_context
 from mxfp4_mm.backends.cuda.heuristic import CONFIGS, ranked_configs
 from mxfp4_mm.backends.cuda.nvrtc import cache_path, compiler_name
+from mxfp4_mm.backends.cuda.tiled import MOST_GATHERED_N
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.problem import Problem, Run, Settings
 from mxfp4_mm.shapes import Shape
@@ -84,7 +85,7 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
         use_context(device)
         weight = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr()
         stream = current_stream_handle(device)
-        multiply(stream, m, x.data_ptr(), *weight, y.data_ptr(), ends.data_ptr())
+        multiply(stream, m, x.data_ptr(), *weight, y.data_ptr(), ends.data_ptr(), x.numel() // k)
         return y
 
     run.takes_any_rank = True  # type: ignore[attr-defined]
@@ -94,9 +95,11 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
 @functools.lru_cache(maxsize=4096)
 def _bind(problem: Problem, config: CudaConfig) -> tuple[str, Run]:
     (_, n, k), operation, run = problem.shape, problem.operation, bind_unchecked(problem, config)
-    # M, N, a bias and the size of a stack are not compiled in, but for N's remainder by 4.
+    # M, a bias and the size of a stack are not compiled in. Nor is N, but for its remainder by 4
+    # and for the way in which x is gathered.
+    most_n = (MOST_GATHERED_N if operation.epilogue else 256) + 16 + n % 4
     own = operation._replace(groups=min(operation.groups, 2), bias=operation.layout == "standard")
-    small = problem._replace(shape=Shape(config.tile_m + 3, min(n, 272 + n % 4), k), operation=own)
+    small = problem._replace(shape=Shape(config.tile_m + 3, min(n, most_n), k), operation=own)
     paths = [cache_path(build, problem.settings.cache_dir) for build in config.builds(problem)]
 
     def is_right(sms: int) -> bool:

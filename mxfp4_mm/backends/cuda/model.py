@@ -37,13 +37,14 @@ class Rates(NamedTuple):
     decode_8: float
     quantize: float  # to round 1,024 values of x to MXFP4
     load: float  # for 1,024 bytes from L2
+    begin_tile: float  # to find a tile, and to fill and drain the tensor cores
     store: float  # for 1,024 results
     exchange: float  # to add up a tile whose K was split
     partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
     # And as shares
     issue_in_multiply: float  # of the tensor cores' time, in which no other instruction issues
     lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
-    unaligned_scales: float  # by which a step is slower if 512 does not divide K
+    unaligned_scales: float  # by which a step is slower if 128 does not divide K
 
 
 def busy_groups(problem: Problem) -> float:

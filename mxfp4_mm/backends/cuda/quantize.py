@@ -1,6 +1,6 @@
 """`quantize_a.cu`: rounding x before a GEMM, to 16 bits or to 8."""
 
-from mxfp4_mm.backends.cuda.config import Arguments, Build, Launch, Multiply, operand_macros
+from mxfp4_mm.backends.cuda.config import Arguments, Build, Launch, Multiply, x_macros
 from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
@@ -8,33 +8,33 @@ from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
 _ARGUMENTS = Arguments("pointer x quantized row_factors", "u32 m row_words", "Stack stack")
 
 
-def quantizing_build(problem: Problem, bits: int = 16) -> Build:
-    macros, k, threads = operand_macros(problem), 32, 256
+def quantizing_build(problem: Problem, bits: int = 16, sorts: bool = False) -> Build:
+    k, threads = 32, 256
     if problem.operation.activations == "fp8":  # three words a thread keep short rows in flight
         k = problem.shape.k
         threads = min(32 * ceil_div(k, 32 * 8 * 3), 256)
-    macros |= {"k": k, "bits": bits, "threads": threads, "shared_bytes": 0}
-    return Build.of("quantize_a", problem, _ARGUMENTS, **macros)
+    macros = {"k": k, "bits": bits, "gather": sorts, "threads": threads, "shared_bytes": 0}
+    return Build.of("quantize_a", problem, _ARGUMENTS, **x_macros(problem), **macros)
 
 
 def after_quantizing(
-    problem: Problem, quantize: Launch, then: Multiply, bits: int = 16
+    problem: Problem, quantize: Launch, then: Multiply, bits: int = 16, sorts: bool = False
 ) -> Multiply:
-    """With 8 bits, `then` also gets the addresses of x as it was and of its rows' factors."""
+    """`then` also gets the addresses of x as it was and of its rows' factors."""
     k, by_rows, pack = problem.shape.k, problem.operation.activations == "fp8", _ARGUMENTS.pack
     groups = problem.operation.stacked
     panels = ceil_div(k, 128)  # of which a block takes 16, if not a row
 
     def multiply(
-        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int
-    ) -> None:
-        grid, size = m if by_rows else -(-m * panels // 16), 16 * bits * panels * m
-        # The factors follow the rows, with room for a ragged tile.
-        rows = borrow_on_gpu(size + (m // 8 + 33) * 16 if bits == 8 else size, stream)
+        stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int,
+        tokens: int = 0,
+    ) -> None:  # fmt: skip
+        count = m if sorts else tokens or m
+        grid, size = count if by_rows else -(-count * panels // 16), 16 * bits * panels * count
+        rows = borrow_on_gpu(size + 4 * count * (bits == 8), stream)  # and then their factors
         try:
-            quantize(stream, pack(x, rows, rows + size, m, k // 8, ends, groups), grid, 1, 1)
-            more = (x, rows + size) if bits == 8 else ()
-            then(stream, m, rows, codes, scales, bias, out, ends, *more)
+            quantize(stream, pack(x, rows, rows + size, count, k // 8, ends, groups), grid, 1, 1)
+            then(stream, m, rows, codes, scales, bias, out, ends, tokens, x, rows + size)
         finally:
             give_back_on_gpu(rows)
 

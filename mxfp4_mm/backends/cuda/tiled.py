@@ -19,12 +19,15 @@ _ARGUMENTS = Arguments(
     "pointer codes scales bias out",
     "u32 m n blocks height",
     "Stack stack",
-    "pointer x row_factors partials",
+    "pointer x wide_x row_factors partials",
     "u32 whole_tiles share",
 )
 _PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
 _MAX_STAGES = 16
-_PRODUCERS = 4  # warps that copy where there is no TMA
+_SOURCE_BYTES, _QUEUE_BYTES = 1024, 512  # see tiled/geometry.cuh
+# Threads are slower than TMA, and copy x once for each column of tiles. So beyond both this height
+# and this N, a sorted copy of x costs less than gathering it.
+_MOST_GATHERED_ROWS, MOST_GATHERED_N = 32, 768
 _REGISTERS = 512  # for each lane of each quarter of an SM
 # What a slab needs beside its accumulators: for each block in a batch, and for the rest.
 _BLOCK_REGISTERS, _OTHER_REGISTERS = 28, 36
@@ -37,6 +40,10 @@ class Schedule(NamedTuple):
     whole_tiles: int
     shared_tiles: int = 0
     share: int = 1  # steps of those, for each cluster
+
+
+def _has_unaligned_scales(problem: Problem) -> bool:
+    return problem.operation.layout == "standard" and problem.shape.k % 128 > 0
 
 
 @dataclass(frozen=True)
@@ -100,11 +107,9 @@ class TiledConfig(CudaConfig):
         bits = self.tile_m * self.bits + self.tile_n * 4
         return bits * self.step // 8 + self.tile_n * scale_pitch
 
-    def ring(
-        self, scale_pitch: int, is_grouped: bool = False, room: int = CudaConfig.MAX_SHARED_BYTES
-    ) -> tuple[int, int]:
+    def ring(self, scale_pitch: int, room: int) -> tuple[int, int]:
         """As many stages as fit, and the block's bytes of shared memory. See tiled/geometry.cuh."""
-        factors = self.consumer_warps * (self.tile_m + 8 * is_grouped) * 2 * (self.bits == 8)
+        factors = self.consumer_warps * self.tile_m * 4 * (self.bits == 8)
         stage = self._stage_bytes(scale_pitch) + 24
         others = factors + 8 + 4 * self.consumer_warps
         stages = min(_MAX_STAGES, (room - others) // stage)
@@ -127,7 +132,7 @@ class TiledConfig(CudaConfig):
                 return "8 bits, clusters and the shuffled layout need wgmma and TMA"
             if self.tile_m % 16:
                 return "without wgmma, tile_m must be a multiple of 16"
-        if lack := self._lack_of_room(gpu.shared_bytes):
+        if lack := self._lack_of_room(gpu.shared_bytes - self._stack_bytes(problem)):
             return f"it needs {lack}"
         return super().refusal(problem)
 
@@ -139,12 +144,25 @@ class TiledConfig(CudaConfig):
     def blocks_along(self, n: int) -> int:
         return ceil_div(n, self.tile_n * self.multicast) * self.cluster
 
+    def _sorts_x(self, problem: Problem) -> bool:
+        """Whether `quantize_a.cu` gathers the rows of x, in the place of the producers."""
+        is_large = self.tile_m > _MOST_GATHERED_ROWS and problem.shape.n > MOST_GATHERED_N
+        is_unable = self.multicast > 1 or self.tile_m > 192  # which has no registers to spare
+        return problem.operation.epilogue is not None and (is_large or is_unable)
+
     def _is_prepared(self, problem: Problem) -> bool:
-        """Whether `quantize_a.cu` must first make x the values to multiply. TMA cannot gather."""
+        """Whether `quantize_a.cu` must first make x the 16-bit values to multiply."""
         activations, is_half = problem.operation.activations, problem.operation.dtype == "float16"
         is_done_here = activations == "fp16" or (activations == "mxfp4" and self.converters)
         is_rounded = not is_done_here and (activations != "bf16" or is_half)
-        return self.bits == 16 and (is_rounded or problem.operation.epilogue is not None)
+        return self.bits == 16 and (is_rounded or self._sorts_x(problem))
+
+    def _converters(self, problem: Problem) -> int:
+        converts = problem.operation.activations == "mxfp4" and not self._is_prepared(problem)
+        return self.converters * converts
+
+    def _stack_bytes(self, problem: Problem) -> int:
+        return (_SOURCE_BYTES + _QUEUE_BYTES) * problem.operation.grouped
 
     def _reorders(self, problem: Problem) -> bool:
         """Whether x then comes in whole panels, in the cheaper decoding's order."""
@@ -155,15 +173,18 @@ class TiledConfig(CudaConfig):
         is_useful = problem.operation.grouped and self.tile_m >= 64 and not self.exchanges
         return self.tile_m // 32 * 16 * is_useful
 
-    def _share_registers(self, converters: int, problem: Problem) -> dict[str, int]:
+    def _share_registers(self, problem: Problem) -> dict[str, int]:
         """The block's warps, the length of a batch, and the registers of each role.
 
         Registers of 0 mean equal shares. Only whole warpgroups can hand theirs over, so that pads
         the block with idle warps.
         """
         has_tma = problem.target.capabilities.warpgroup_matrix
-        producers = 1 if has_tma else _PRODUCERS
-        warps = self.consumer_warps + producers + converters
+        gathers = problem.operation.epilogue is not None and not self._sorts_x(problem)
+        producers, converters = 1 + gathers if has_tma else 4, self._converters(problem)
+        plans = has_tma and problem.operation.grouped and not (self.exchanges or converters)
+        roles = {"producers": producers, "converters": converters, "planners": int(plans)}
+        warps = self.consumer_warps + sum(roles.values())
         promotes = self.bits == 8
         sums = self.slabs * self.tile_m // 2
         totals = (sums if sums <= 80 else sums // 2) * promotes  # see `Totals` in consumer.cuh
@@ -171,6 +192,7 @@ class TiledConfig(CudaConfig):
         equal = _REGISTERS // groups // 8 * 8
         is_lean = promotes and sums > 64 and not problem.operation.grouped  # a stack's needs more
         others = 24 if is_lean else 40 if consumers <= 2 or converters else 32
+        others = 56 if gathers else others
         raised = min(240, (equal * groups - others * (groups - consumers)) // consumers // 8 * 8)
         outliers = 16 * (problem.operation.activations == "fp16" and self.exchanges)
 
@@ -183,28 +205,29 @@ class TiledConfig(CudaConfig):
         if needed(batch) <= equal or raised <= equal or (converters and warps % 4):
             raised = others = 0
         shares = {"batch": batch, "consumer_registers": raised, "producer_registers": others}
-        return {"warps": 4 * groups if raised else warps, "producers": producers, **shares}
+        return {"warps": 4 * groups if raised else warps, **roles, **shares}
 
     def builds(self, problem: Problem) -> list[Build]:
         if widened := self._widened(problem):
             return widened.builds(problem)
         operation, gpu = problem.operation, problem.target.capabilities
         is_prepared, shuffled = self._is_prepared(problem), operation.layout == "shuffled"
-        converters = self.converters * (operation.activations == "mxfp4" and not is_prepared)
-        registers = self._share_registers(converters, problem)
+        registers = self._share_registers(problem)
         ragged = problem.shape.k % (self.step if shuffled else 512) != 0
-        scale_pitch = 20 if ragged and not shuffled else 16
-        stages, shared_bytes = self.ring(scale_pitch, operation.grouped, gpu.shared_bytes)
+        scale_pitch = 20 if _has_unaligned_scales(problem) else 16
+        stack_bytes, sorts = self._stack_bytes(problem), self._sorts_x(problem)
+        stages, ring_bytes = self.ring(scale_pitch, gpu.shared_bytes - stack_bytes)
         own = Build.of(
             "tiled",
             problem,
             _ARGUMENTS,
             **{name: value for name, value in vars(self).items() if name in _PLAIN_MACROS},
             threads=32 * registers.pop("warps"),
-            shared_bytes=shared_bytes,
-            converters=converters,
+            shared_bytes=ring_bytes + stack_bytes,
+            sorted_copy=sorts,
             stages=stages,
             ragged_k=ragged,
+            unaligned_scales=_has_unaligned_scales(problem),
             reordered_x=self._reorders(problem),
             short_m=self._short_m(problem),
             stream_k=self._shares_tiles(problem.shape.k),
@@ -213,7 +236,7 @@ class TiledConfig(CudaConfig):
             **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
         )
         adding = own._replace(name="stream_k", threads=32 * self.consumer_warps, shared_bytes=0)
-        first = [quantizing_build(problem, self.bits)] * (is_prepared or self.bits == 8)
+        first = [quantizing_build(problem, self.bits, sorts)] * (is_prepared or self.bits == 8)
         return first + [own] + [adding] * self._shares_tiles(problem.shape.k)
 
     def _code_panels(self, problem: Problem) -> TensorMap:
@@ -230,11 +253,8 @@ class TiledConfig(CudaConfig):
         return TensorMap((k // 2, n), (k // 2,), (64, self.tile_n))
 
     def _even_height(self, m: int) -> int:
-        """The rows of each tile. Row factors and a multicast's halves begin at multiples of 8."""
-        tiles = ceil_div(m, self.tile_m)
-        if self.multicast == 1 and (tiles == 1 or self.bits == 16):
-            return ceil_div(m, tiles)
-        return round_up(ceil_div(m, tiles), 8 * self.multicast)
+        """The rows of each tile. A multicast's halves begin at multiples of 8."""
+        return round_up(ceil_div(m, ceil_div(m, self.tile_m)), 16 if self.multicast > 1 else 1)
 
     def _shares_tiles(self, k: int) -> bool:
         return False
@@ -244,14 +264,14 @@ class TiledConfig(CudaConfig):
         return Schedule(tiles if self.exchanges else min(tiles, clusters), tiles)
 
     def _step_cycles(self, problem: Problem, rates: model.Rates) -> float:
-        is_8, operation, rows = self.bits == 8, problem.operation, float(self.tile_m)
+        is_8, rows = self.bits == 8, float(self.tile_m)
         if short := self._short_m(problem):
             # Cutting the groups at that height would make one more tile of each tall one.
             tiles = model.row_tiles(problem, self.tile_m)
             tall = min(max(model.row_tiles(problem, short) - tiles, 0), tiles)
             rows = short + (self.tile_m - short) * tall / tiles
         decode = rates.decode_reordered if self._reorders(problem) else rates.decode_in_order
-        converts = operation.activations == "mxfp4" and self.converters > 0
+        converts = self._converters(problem) > 0
         x_bytes = self.tile_m * self.bits / 8 / self.multicast
         for_1024_k = model.ring_cycles(
             rates,
@@ -261,13 +281,14 @@ class TiledConfig(CudaConfig):
             load=(x_bytes + self.tile_n * 17 / 32) * rates.load,
             warps=self.consumer_warps,
         )
-        is_unaligned = operation.layout == "standard" and problem.shape.k % 512 > 0
+        is_unaligned = _has_unaligned_scales(problem)
         return self.step / 1024 * for_1024_k * (1 + rates.unaligned_scales * is_unaligned)
 
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
         blocks, k = self.blocks(problem), problem.shape.k
         step, results = self._step_cycles(problem, rates), self.tile_m * self.tile_n / 1024
-        tile = ceil_div(k, self.step * self.split) * step + results * rates.store
+        tile = rates.begin_tile + ceil_div(k, self.step * self.split) * step
+        tile += results * rates.store
         tile += rates.exchange * self.exchanges
         schedule = self.schedule(blocks // self.cluster, self._resident(problem), k)
         cycles = model.waves(problem, schedule.whole_tiles * self.cluster, self.cluster) * tile
@@ -303,7 +324,7 @@ class TiledConfig(CudaConfig):
 
         def multiply(
             stream: int, m: int, x: int, codes: int, scales: int, bias: int, out: int, ends: int,
-            unrounded: int = 0, row_factors: int = 0,
+            tokens: int = 0, given: int = 0, row_factors: int = 0,
         ) -> None:  # fmt: skip
             grid, x_map, height, whole_tiles, shared_tiles, share = sizes_at(m)
             slots = shared_tiles and grid // self.multicast + shared_tiles
@@ -311,7 +332,7 @@ class TiledConfig(CudaConfig):
             try:
                 arguments = pack(
                     x_map(x), codes_map(codes), codes, scales, bias, out, m, n, blocks, height,
-                    ends, groups, unrounded or x, row_factors, partials, whole_tiles, share,
+                    ends, groups, x, given or x, row_factors, partials, whole_tiles, share,
                 )  # fmt: skip
                 launch(stream, arguments, grid, 1, 1)
                 if slots:
@@ -322,4 +343,6 @@ class TiledConfig(CudaConfig):
                 if slots:
                     give_back_on_gpu(partials)
 
-        return after_quantizing(problem, before[0], multiply, self.bits) if before else multiply
+        if before:
+            return after_quantizing(problem, before[0], multiply, self.bits, self._sorts_x(problem))
+        return multiply

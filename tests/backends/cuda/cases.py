@@ -103,7 +103,7 @@ class Case(NamedTuple):
         operands = [None if each is None else each.cuda() for each in given]
         addresses = [0 if each is None else each.data_ptr() for each in operands]
         multiply = bind_multiply(config, self.product)
-        multiply(torch.cuda.current_stream().cuda_stream, m, *addresses)
+        multiply(torch.cuda.current_stream().cuda_stream, m, *addresses, len(self.x))
         return out.to(self.x.device)
 
     def exact_operands(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -41,8 +41,8 @@ def run_gates() -> None:
         ("grouped fp8", TiledConfig(64, 128, 8), "sm_90"),
         ("grouped fp16", TiledConfig(64, 128), "sm_80"),
     ):
-        for gate in GATES:
-            case = random_case(product_of(mode, 70, 160, gate=gate, arch=arch), 20, device="cpu")
+        for gate, n, k in zip(GATES * 2, (70, 790, 790, 70), (160, 160, 384, 384), strict=True):
+            case = random_case(product_of(mode, n, k, gate=gate, arch=arch), 20, device="cpu")
             case.scales[-1, -1, -1], case.ends[-1] = 90, 77
             case.run(config, torch.arange(80) % 20)
 

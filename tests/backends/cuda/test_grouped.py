@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 from mxfp4_mm import MXFP4Weight, grouped_linear, precompile
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
-from tests.backends.cuda.cases import GATES, GROUPED_MODES, bind_multiply, product_of, random_case
+from tests.backends.cuda.cases import (
+    ARCHS,
+    GATES,
+    GROUPED_MODES,
+    bind_multiply,
+    product_of,
+    random_case,
+)
 from tests.backends.cuda.test_kernels import SIZES, variants
 
 pytestmark = pytest.mark.hopper
@@ -72,6 +79,12 @@ def test_all_rows_in_one_group_or_in_none(mode, config, ends):
     case.assert_right(case.run(config))
 
 
+@pytest.mark.parametrize(("mode", "config"), KINDS[1:], ids=str)
+def test_a_block_takes_more_tiles_than_its_queue_holds(mode, config):
+    case = random_case(product_of(mode, 400, 32, groups=40, sms=2), 120)
+    case.assert_right(case.run(config))
+
+
 def test_what_is_unused_changes_no_result():
     case = with_ends(random_case(product_of("grouped fp8", 256, 2880), 400), [90, 90, 7, 300, 300])
     expected = case.run(EIGHT_BITS)
@@ -103,7 +116,11 @@ def assert_gathers_and_gates(product, config):
     case.assert_right(case.run(config, sources), sources)
 
 
-@pytest.mark.parametrize(("product", "config"), variants([(278, 1120, False)], GROUPED_MODES))
+@pytest.mark.parametrize(
+    ("product", "config"),
+    variants([(278, 1120, False)], GROUPED_MODES)
+    + variants([(790, 160, False)], GROUPED_MODES, ARCHS[:1]),
+)
 def test_every_variant_gathers_and_gates(product, config):
     assert_gathers_and_gates(product._replace(gate=GATES[config.tile_m // 16 % 2]), config)
 
@@ -120,7 +137,7 @@ def test_every_variant_gathers_and_gates(product, config):
 )
 @pytest.mark.parametrize("gate", GATES, ids=["interleaved", "halves"])
 @pytest.mark.parametrize(
-    ("n", "k", "half"), [(6, 32, False), (274, 1120, True), (520, 1024, False)]
+    ("n", "k", "half"), [(6, 32, False), (274, 1120, True), (520, 1024, False), (786, 288, True)]
 )
 def test_both_kinds_of_gate_at_any_size(mode, config, arch, gate, n, k, half):
     assert_gathers_and_gates(product_of(mode, n, k, half, gate=gate, arch=arch), config)

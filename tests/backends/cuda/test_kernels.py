@@ -55,6 +55,23 @@ def test_ragged_shapes_are_right_and_repeat(product, config):
     assert all(torch.equal(case.run(config), result) for _ in range(3))
 
 
+@pytest.mark.parametrize(
+    ("mode", "config"),
+    [
+        ("bf16", TiledConfig(48, 128)),
+        ("fp16", TiledConfig(80, 128, multicast=2)),
+        ("fp8", TiledConfig(64, 192, 8)),
+        ("bf16", StreamKConfig(48, 128)),
+        ("grouped fp8", TiledConfig(48, 128, 8, step=256)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("k", [128, 384, 1152])
+def test_rows_of_scales_that_are_aligned_only_to_words(mode, config, k):
+    case = random_case(product_of(mode, 404, k, sms=2), 2 * config.tile_m + 3)
+    case.assert_right(case.run(config))
+
+
 @pytest.mark.parametrize(("product", "config"), variants(SIZES[1:2]))
 def test_both_ends_of_the_range(product, config):
     """Half of K, or all of it, moves to the ends of the range, in opposite directions."""

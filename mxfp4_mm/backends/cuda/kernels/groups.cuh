@@ -15,14 +15,6 @@ struct Stack {
   }
 };
 
-// Where the rows of the first `count` groups end. The whole warp must call this.
-DEVICE u32 end_of_groups(const Stack& stack, u32 count, u32 m) {
-  int end = 0;
-  for (u32 group = threadIdx.x % 32; group < count; group += 32)
-    end = max(end, stack.ends[group]);
-  return min(u32(__reduce_max_sync(ALL_LANES, end)), m);
-}
-
 // Each lane gets `combine` of its own value and those of the lanes before it.
 template <class Combine>
 DEVICE u32 scan_lanes(u32 value, Combine combine) {

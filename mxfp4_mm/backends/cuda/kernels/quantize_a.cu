@@ -9,8 +9,7 @@
 //   K            The length of a row of x. Only FP8 uses it.
 //   ACTIVATIONS  What x is rounded to, as in quantize.cuh. With FP16, rows are only gathered.
 //   BITS         The width of what is written: 16, or 8 for FP8 as e4m3.
-//   GROUPED      Whether the weight is a stack, with a group of rows of x for each matrix.
-//   GATHER       Whether the rows of x are yet to be sorted, as groups.cuh describes.
+//   GATHER       Whether to sort the rows of x too, as groups.cuh describes.
 //   HALF_X       Whether x is fp16, or else bf16.
 //   THREADS      Threads of a block.
 #include "decode.cuh"
@@ -21,8 +20,8 @@
 struct Arguments {
   const uint4* x;
   uint4* quantized;
-  u16* row_factors;  // with 8 bits, the bf16 power of two that multiplies each row of `quantized`
-  u32 m, row_words;  // of eight values
+  float* row_factors;  // with 8 bits, the power of two that multiplies each row of `quantized`
+  u32 m, row_words;    // of eight values
   Stack stack;
 };
 
@@ -71,11 +70,7 @@ DEVICE void quantize_row(const Arguments& args, u32 index) {
       args.quantized[u64(index) * ROW_WORDS + at] = quantize_word<FP8, HALF_X>(word, factor);
     }
   });
-  if (BITS == 16) return;
-  // A row of no group gives zeros, whatever it holds.
-  const bool is_unused = GROUPED && RARELY(factor != factor) &&
-                         index >= end_of_groups(args.stack, args.stack.groups, args.m);
-  if (threadIdx.x == 0) args.row_factors[index] = is_unused ? 0 : __float_as_uint(factor) >> 16;
+  if (BITS == 8 && threadIdx.x == 0) args.row_factors[index] = factor;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize_a(const Arguments args) {

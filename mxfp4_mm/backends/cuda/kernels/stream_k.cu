@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS)
   const u32 shared = blockIdx.x / MULTICAST, octet = blockIdx.y, steps = scheduler.steps();
   Tile tile;
   scheduler.place(tile, args.whole_tiles + shared, args.m);
-  griddepcontrol_wait(), griddepcontrol_launch_dependents();
+  griddepcontrol_launch_dependents(), griddepcontrol_wait();
   if (tile.first_row + 8 * octet >= tile.end_row) return;
   Columns columns;
   columns.load(args, self, tile);

@@ -10,12 +10,6 @@ DEVICE u32 ld_shared_u8(u32 address) {
   return v;
 }
 
-DEVICE u32 ld_shared_u16(u32 address) {
-  u32 v;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
-  return v;
-}
-
 DEVICE u32 ld_shared_u32(u32 address) {
   u32 v;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");

@@ -14,8 +14,9 @@ struct Arguments {
   // share the rows evenly. The rest of a stage is left as it is, and its accumulators are dropped.
   u32 height;
   Stack stack;
-  const uint4* x;  // as the caller gave it on the 8-bit path, and otherwise what `x_map` describes
-  const u16* row_factors;  // on the 8-bit path, from `quantize_a.cu`
+  const uint4* x;            // what `x_map` describes
+  const uint4* wide_x;       // x as the caller gave it, which outliers are multiplied by
+  const float* row_factors;  // with 8 bits, from `quantize_a.cu`
   // These belong to Stream-K, and `Scheduler` describes them.
   float4* partials;
   u32 whole_tiles, share;

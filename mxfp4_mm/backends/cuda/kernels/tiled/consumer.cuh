@@ -91,7 +91,8 @@ struct Consumer : Seat {
   DEVICE void find_scales(u32 rows_before) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const u32 r = weight_row(lane, half), row = first_row + r;
-      const u32 skew = RAGGED_K ? (rows_before + stored_row(row, args.n)) * args.blocks % 4 : 0;
+      const u32 skew =
+          UNALIGNED_SCALES ? (rows_before + stored_row(row, args.n)) * args.blocks % 4 : 0;
       const u32 start = SHUFFLED ? row / 32 * 512 + r * 4 + row / 16 % 2 : row * SCALE_PITCH + skew;
       scales_at[half] = in_register(start + first_block() * SCALE_STRIDE);
     }
@@ -109,7 +110,7 @@ struct Consumer : Seat {
   }
 
   DEVICE void load_scales(u32 address, u32 panel, Scales (&pairs)[2]) const {
-    constexpr bool WHOLE_WORD = !SHUFFLED && !RAGGED_K;
+    constexpr bool WHOLE_WORD = !SHUFFLED && !UNALIGNED_SCALES;
     const u32 word = WHOLE_WORD ? ld_shared_u32(address) : 0;
     UNROLL for (u32 i = 0; i < 2; ++i) {
       const u32 first = address + 2 * i * SCALE_STRIDE;
@@ -338,6 +339,7 @@ struct Consumer : Seat {
       ring.next_chunk(step, tile.first_step);
       mbarrier_wait(ring.barrier(FULL), ring.parity);
       if (CONVERTERS) mbarrier_wait(ring.barrier(CONVERTED), ring.parity);
+      if (IS_HOPPER && GATHERS_X) fence_proxy_async_shared();  // since threads have copied x
       const auto before_batch = [&](u32 number) {
         wgmma_wait<1>();
         if (IS_HOPPER && number == 1) release(unreleased, step != first);

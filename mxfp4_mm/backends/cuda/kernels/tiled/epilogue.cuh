@@ -58,7 +58,7 @@ DEVICE void reduce_split_k(const Consumer& self, const Tile& tile, const Ring& r
   }
   named_barrier_sync<CONSUMER_THREADS>();
   if (SPLIT > 1) cluster_wait();
-  for_each_octet(self, tile, ring, columns, acc, [&](u32 slab, u32 octet, float4 values) {
+  for_each_octet(self, ring, columns, acc, [&](u32 slab, u32 octet, float4 values) {
     const u32 owner = octet % SPLIT;
     const u32 target = own_part + octet / SPLIT * PARTS * PART_BYTES + slab * 512;
     if (owner == rank) {
@@ -105,13 +105,12 @@ DEVICE void consume(Consumer self, Scheduler scheduler, Tile tile, Ring ring) {
     const Columns done_columns = columns;
     if ((more = scheduler.next(tile)) && IS_HOPPER) columns.load(self.args, self, tile);
     if (STREAM_K && done.slot >= 0) {
-      for_each_octet(self, done, ring, done_columns, acc, [&](u32 slab, u32 octet, float4 values) {
+      for_each_octet(self, ring, done_columns, acc, [&](u32 slab, u32 octet, float4 values) {
         if (done.first_row + 8 * octet < done.end_row)
           partial_sums(self.args, done.slot, slab, octet) = values;
       });
     } else {
-      for_each_octet(self, done, ring, done_columns, acc,
-                     Writer(self.args, self, done, done_columns));
+      for_each_octet(self, ring, done_columns, acc, Writer(self.args, self, done, done_columns));
     }
   }
 }

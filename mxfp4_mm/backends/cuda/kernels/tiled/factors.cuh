@@ -53,37 +53,42 @@ DEVICE u32 factors_address(const Consumer& self, const Ring& ring) {
   return ring.base + FACTORS + self.warp * FACTOR_BYTES;
 }
 
-// Start copying the tile's row factors. Their array is padded to a whole number of tiles.
+// Where `quantize_a.cu` has put a row of the product.
+DEVICE u32 prepared_row(const Arguments& args, u32 row) {
+  return GATHERS_X ? args.stack.source_of(row) : row;
+}
+
+// Start copying the tile's row factors. A row of no group gets zero, whatever it holds.
 DEVICE void copy_row_factors(const Consumer& self, const Tile& tile, const Ring& ring) {
   if (BITS == 16) return;
+  const Arguments& args = self.args;
   __syncwarp();
-  UNROLL for (int first = 0; first < int(FACTOR_BYTES); first += 512) {
-    if (const int at = first + self.lane * 16; at < int(FACTOR_BYTES)) {
-      cp_async<16>(factors_address(self, ring) + at,
-                   self.args.row_factors + tile.first_row / 8 * 8 + at / 2);
-    }
+  UNROLL for (u32 first = 0; first < TILE_M; first += 32) {
+    const u32 row = first + self.lane;
+    if (first + 32 > TILE_M && row >= TILE_M) break;
+    const u32 source = prepared_row(args, min(tile.first_row + row, args.m - 1));
+    cp_async<4>(factors_address(self, ring) + 4 * row, args.row_factors + source,
+                tile.has_weight(args) ? 4 : 0);
   }
 }
 
 // The factors of this lane's two rows among rows 8 `octet` to 8 `octet` + 7 of the tile.
-DEVICE float2 row_factors(const Consumer& self, const Tile& tile, const Ring& ring, u32 octet) {
+DEVICE float2 row_factors(const Consumer& self, const Ring& ring, u32 octet) {
   if (BITS == 16) return {1, 1};
-  const u32 at = factors_address(self, ring) + octet * 16 + self.lane % 4 * 4;
-  if (!GROUPED) return to_floats<false>(ld_shared_u32(at));
-  const u32 skewed = at + tile.first_row % 8 * 2;
-  return {__uint_as_float(ld_shared_u16(skewed) << 16),
-          __uint_as_float(ld_shared_u16(skewed + 2) << 16)};
+  const uint2 bits = ld_shared_v2(factors_address(self, ring) + octet * 32 + self.lane % 4 * 8);
+  return {__uint_as_float(bits.x), __uint_as_float(bits.y)};
 }
 
 // Call `visit(slab, octet, values)` with the true values of this lane's accumulators in each octet
 // of rows of x. They are for two rows of x with its first weight row, and then with its second.
 // The column's factor comes first, since only that one is sure to keep a sum within fp32.
 template <class Visit>
-DEVICE void for_each_octet(const Consumer& self, const Tile& tile, const Ring& ring,
-                           const Columns& columns, const Accumulators& acc, Visit visit) {
+DEVICE void for_each_octet(const Consumer& self, const Ring& ring, const Columns& columns,
+                           const Accumulators& acc, Visit visit) {
   if (BITS == 8) cp_async_wait_all(), __syncwarp();
   UNROLL for (u32 octet = 0; octet < TILE_M / 8; ++octet) {
-    const float2 rows = row_factors(self, tile, ring, octet);
+    if (SHORT_M && octet == SHORT_M / 8 && self.is_short) break;
+    const float2 rows = row_factors(self, ring, octet);
     UNROLL for (u32 s = 0; s < SLABS; ++s) {
       const auto* own = acc[s] + 4 * octet;
       const float first = columns.factor(s, 0), second = columns.factor(s, 1);

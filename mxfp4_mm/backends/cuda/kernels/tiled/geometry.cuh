@@ -22,7 +22,6 @@ constexpr bool EXCHANGE = SPLIT * TEAMS > 1;
 constexpr u32 X_BOX_BYTES = TILE_M * 128, CODE_PANEL_BYTES = TILE_N * 64;
 
 // Scales come in chunks of 16 for each row. Unaligned rows are copied as five aligned words.
-constexpr bool UNALIGNED_SCALES = RAGGED_K && !SHUFFLED;
 constexpr u32 SCALE_PITCH = UNALIGNED_SCALES ? 20 : 16, CHUNK_BYTES = TILE_N * SCALE_PITCH;
 
 // A stage holds PANELS panels of x and of codes.
@@ -34,15 +33,22 @@ constexpr u32 STAGE_BYTES = X_BYTES + PANELS * CODE_PANEL_BYTES;
 // ring of STAGES chunks needs no barriers of its own.
 constexpr u32 CHUNK_STEPS = 512 / STEP;
 
-// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors. They are
-// copied eight at a time, and the rows of a group can begin anywhere among the first eight.
-constexpr u32 FACTOR_BYTES = BITS == 8 ? (TILE_M + 8 * GROUPED) * 2 : 0;
+// On the 8-bit path, each consumer warp keeps its own copy of the tile's row factors.
+constexpr u32 FACTOR_BYTES = BITS == 8 ? TILE_M * 4 : 0;
+
+// Producers that gather x keep a word for each row, which says where it begins.
+constexpr bool GATHERS_X = GATHER && !SORTED_COPY;
+constexpr u32 SOURCE_BYTES = GATHERS_X ? 256 * 4 : 0;
+
+// A slot of the planner's queue holds a tile, and then two barriers.
+constexpr u32 QUEUE_SLOTS = 16, SLOT_BYTES = 32, PLANNED = 16, TAKEN = 24;
 
 // Offsets. A stage is FULL when its copies have landed, CONVERTED when x is ready in it, and EMPTY
 // when the consumers have finished with it. SUMMED says that other blocks' partial sums have
 // arrived.
 constexpr u32 CHUNKS = STAGES * STAGE_BYTES, FACTORS = CHUNKS + STAGES * CHUNK_BYTES;
-constexpr u32 FULL = FACTORS + CONSUMER_WARPS * FACTOR_BYTES;
+constexpr u32 SOURCES = FACTORS + CONSUMER_WARPS * FACTOR_BYTES, QUEUE = SOURCES + SOURCE_BYTES;
+constexpr u32 FULL = QUEUE + PLANNERS * QUEUE_SLOTS * SLOT_BYTES;
 constexpr u32 CONVERTED = FULL + STAGES * 8, EMPTY = CONVERTED + STAGES * 8;
 constexpr u32 SUMMED = EMPTY + STAGES * 8;
 constexpr u32 NOTES = SUMMED + 8;  // a word for each consumer warp, which consumer.cuh describes

@@ -6,16 +6,16 @@
 #include "tiled/factors.cuh"
 
 // bf16 weights come with ORDERED_GAIN, so move all other factors into the accumulators.
-DEVICE void fold_factors(const Consumer& self, const Tile& tile, const Ring& ring, Columns& columns,
+DEVICE void fold_factors(const Consumer& self, const Ring& ring, Columns& columns,
                          Accumulators& acc) {
-  for_each_octet(self, tile, ring, columns, acc, [&](u32 slab, u32 octet, float4 values) {
+  for_each_octet(self, ring, columns, acc, [&](u32 slab, u32 octet, float4 values) {
     const float all[4] = {values.x, values.y, values.z, values.w};
     UNROLL for (u32 i = 0; i < 4; ++i)
       acc[slab][4 * octet + i] = all[i] / ORDERED_GAIN;
   });
   __syncwarp();
   for (int at = self.lane * 4; at < int(FACTOR_BYTES); at += 128)
-    st_shared_u32(factors_address(self, ring) + at, to_bf16x2(ORDERED_GAIN, ORDERED_GAIN));
+    st_shared_u32(factors_address(self, ring) + at, __float_as_uint(ORDERED_GAIN));
   UNROLL for (auto& bases : columns.bases)
     bases[0] = bases[1] = 127 - E4m3::EXPONENT;
 }
@@ -46,8 +46,8 @@ DEVICE void add_block(const Consumer& self, const Tile& tile, const Columns& col
   const u32 first_row = in_register(tile.first_row + self.lane / 4);  // or all rows would be kept
   UNROLL for (u32 octet = 0; octet < TILE_M / 8; ++octet) {
     const u32 row = min(first_row + 8 * octet, args.m - 1);
-    uint4 x = args.x[(args.stack.source_of(row) * args.blocks + block) * 4 + t];
-    if (BITS == 8) x = quantize_word<FP8, HALF_X>(x, to_floats<false>(args.row_factors[row]).x);
+    uint4 x = args.wide_x[(args.stack.source_of(row) * args.blocks + block) * 4 + t];
+    if (BITS == 8) x = quantize_word<FP8, HALF_X>(x, args.row_factors[prepared_row(args, row)]);
     mma_word_bf16<IS_FP16>(acc + 4 * octet, w, &x.x, ORDERED_GAIN / OrderedFp16::GAIN);
   }
 }
@@ -64,7 +64,7 @@ DEVICE void add_outliers(const Consumer& self, const Tile& tile, const Ring& rin
   const u32 noted = ld_shared_u32(self.note_address(ring));
   if (!RARELY(__any_sync(ALL_LANES, noted))) return;
   const Columns before = columns;
-  if (BITS == 8) fold_factors(self, tile, ring, columns, acc);
+  if (BITS == 8) fold_factors(self, ring, columns, acc);
   const u32 end = min(tile.end_step * PANELS * 4, self.args.blocks);
 #pragma unroll 1
   for (u32 block = tile.first_step * PANELS * 4; block < end; ++block) {

@@ -36,11 +36,21 @@ DEVICE void copy_scales(const Arguments& args, const Tile& tile, u32 chunk, u32 
       const u32 group = min(tile.first_column / 32 + i, last_row / 32);
       cp_async<16>(target + i * 512 + lane * 16, args.scales + u64(group) * pitch + offset);
     }
-  } else if (!UNALIGNED_SCALES) {
+  } else if (!RAGGED_K) {
     UNROLL for (u32 i = 0; i < TILE_N / 32; ++i) {
       const u32 row = args.row_of(tile.first_column + i * 32 + lane);
       cp_async<16>(target + i * 512 + lane * 16,
                    args.scales + (rows_before + row) * args.blocks + chunk * 16);
+    }
+  } else if (!UNALIGNED_SCALES) {
+    // Four lanes take a row's four words, so that they ask for its sector once.
+    const u32 at = chunk * 16 + lane % 4 * 4;
+    const u8* const first = args.scales + rows_before * args.blocks + min(at, args.blocks - 4);
+#pragma unroll 4
+    for (u32 i = 0; i < TILE_N; i += 8) {
+      const u32 row = args.row_of(tile.first_column + i + lane / 4);
+      cp_async<4>(target + i * 16 + lane * 4, first + u64(row) * args.blocks,
+                  at < args.blocks ? 4 : 0);
     }
   } else {
     // Within the rows, all five words exist. Only their last chunks need care.
@@ -76,10 +86,12 @@ DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
   prefetch_l2(args.scales + start);
 }
 
+// The codes by TMA, and x too unless its rows must be gathered.
 DEVICE void copy_stage(const Arguments& args, const Tile& tile, u32 step, const Ring& ring) {
   const u32 full = ring.barrier(FULL);
   constexpr bool ONCE = TILE_M <= 128;  // taller tiles usually have others above and below them
-  mbarrier_arrive_expect_tx(full, X_BOXES * args.tile_rows() * 128 + PANELS * CODE_PANEL_BYTES);
+  constexpr u32 BOXES = GATHERS_X ? 0 : X_BOXES;
+  mbarrier_arrive_expect_tx(full, BOXES * args.tile_rows() * 128 + PANELS * CODE_PANEL_BYTES);
   UNROLL for (u32 p = 0; p < PANELS; ++p) {
     const u32 target = ring.codes() + p * CODE_PANEL_BYTES, panel = step * PANELS + p;
     if (SHUFFLED) {
@@ -94,27 +106,61 @@ DEVICE void copy_stage(const Arguments& args, const Tile& tile, u32 step, const 
     }
   }
   const u32 own_rows = blockIdx.x % MULTICAST * (args.tile_rows() / MULTICAST);
-  UNROLL for (u32 box = 0; box < X_BOXES; ++box) {
+  UNROLL for (int box = 0; box < int(BOXES); ++box) {
     tma_load_2d_multicast<MULTICAST>(ring.x() + box * X_BOX_BYTES + own_rows * 128, args.x_map,
                                      (step * X_BOXES + box) * 128, tile.first_row + own_rows, full);
   }
 }
 
-// The same copies and swizzles by all producers, 16 bytes at a time, for the standard layout. Rows
-// that do not exist are left as they are, since their results are dropped.
-DEVICE void copy_stage_by_threads(const Arguments& args, const Tile& tile, u32 step,
-                                  const Ring& ring, u32 thread) {
-  constexpr u32 X_ROWS = 32 * PRODUCERS / 8, CODE_ROWS = 32 * PRODUCERS / 4;  // of each round
-  const u32 row_words = REORDERED_X ? ceil_div(args.blocks, 4) * 16 : args.blocks * 4;
-  const u32 x_row = thread / 8, x_word = step * X_BOXES * 8 + thread % 8;
-  const u32 x_target = ring.x() + x_row * 128 + (thread ^ x_row) % 8 * 16;
-  const uint4* x = args.x + ((tile.first_row + x_row) * row_words + x_word);
-  UNROLL for (u32 row = 0; row < TILE_M; row += X_ROWS, x += X_ROWS * row_words) {
-    UNROLL for (u32 box = 0; box < X_BOXES && tile.first_row + x_row + row < tile.end_row;
-                    ++box)
-      cp_async<16>(x_target + box * X_BOX_BYTES + row * 128, x + box * 8,
-                   x_word + box * 8 < row_words ? 16 : 0);
+// Where threads copy x, eight lanes take a row in each round, and four rounds make a turn.
+constexpr u32 ROUND_ROWS = 32 * PRODUCERS / 8, TURN_ROWS = 4 * ROUND_ROWS;
+
+// The 16-byte words in a row of x.
+DEVICE u32 row_words(const Arguments& args) {
+  return REORDERED_X || BITS == 8 ? ceil_div(args.blocks, 4) * BITS : args.blocks * 4;
+}
+
+// Note where each of the tile's rows begins in x. The rows of a thread's turn lie together.
+DEVICE void find_sources(const Arguments& args, const Tile& tile, const Ring& ring, u32 thread) {
+  __syncwarp();
+  UNROLL for (u32 turns = 0; turns < TILE_M; turns += 2 * TURN_ROWS) {
+    const u32 first = turns + thread / 4 % 2 * TURN_ROWS;
+    const u32 row = tile.first_row + first + thread % 4 * ROUND_ROWS + thread / 8;
+    const u32 source = args.stack.source_of(min(row, args.m - 1)) * row_words(args);
+    if (first < TILE_M)
+      st_shared_u32(ring.base + SOURCES + (first + thread / 8 * 4 + thread % 4) * 4, source);
   }
+  __syncwarp();
+}
+
+// The same copy and swizzle of x as TMA's, by all producers. Rows that do not exist are left as
+// they are, since their results are dropped.
+DEVICE void copy_x_by_threads(const Arguments& args, const Tile& tile, u32 step, const Ring& ring,
+                              u32 thread) {
+  const u32 own = thread / 8, word = step * X_BOXES * 8 + thread % 8, pitch = row_words(args);
+  const u32 target = in_register(ring.x() + own * 128 + (thread ^ own) % 8 * 16);
+  const int rows = min(tile.end_row - tile.first_row, TILE_M) - own;
+  const uint4* x = args.x + (GATHERS_X ? word : (tile.first_row + own) * pitch + word);
+  asm("" : "+l"(x));  // so that each row's address is one multiply-add
+#pragma unroll(GATHERS_X ? 1 : 4)
+  for (int first = 0; first < TILE_M && (!GATHERS_X || first < rows); first += TURN_ROWS) {
+    alignas(16) u32 sources[4];
+    if (GATHERS_X)
+      reinterpret_cast<uint4&>(sources) = ld_shared_v4(ring.base + SOURCES + 4 * first + 16 * own);
+    UNROLL for (int round = 0; round < 4 && round * ROUND_ROWS < TILE_M; ++round) {
+      const int row = first + round * ROUND_ROWS;
+      const uint4* const source = x + (GATHERS_X ? sources[round] : row * pitch);
+      UNROLL for (u32 box = 0; box < X_BOXES && row < rows; ++box)
+        cp_async<16>(target + box * X_BOX_BYTES + row * 128, source + box * 8,
+                     word + box * 8 < pitch ? 16 : 0);
+    }
+  }
+}
+
+// Likewise the codes of the standard layout.
+DEVICE void copy_codes_by_threads(const Arguments& args, const Tile& tile, u32 step,
+                                  const Ring& ring, u32 thread) {
+  constexpr u32 CODE_ROWS = 32 * PRODUCERS / 4;  // of each round
   const u32 own = thread / 4, block = step * PANELS * 4 + thread % 4;
   const u32 target = ring.codes() + own * 64 + (thread ^ own / 2) % 4 * 16;
   const u8* codes =
@@ -130,27 +176,23 @@ DEVICE void copy_stage_by_threads(const Arguments& args, const Tile& tile, u32 s
   }
 }
 
-// `thread` counts among the producers.
-DEVICE void fill_stage(const Arguments& args, const Tile& tile, u32 step, Ring& ring, u32 thread) {
-  if (IS_HOPPER && elect_one_sync()) copy_stage(args, tile, step, ring);
-  if (!IS_HOPPER) copy_stage_by_threads(args, tile, step, ring, thread);
-  if (ring.next_chunk(step, tile.first_step) && (PRODUCERS == 1 || thread < 32))
-    copy_scales(args, tile, step / CHUNK_STEPS, ring.scales(), thread);
-  if (UNALIGNED_SCALES) mbarrier_arrive(ring.barrier(FULL));  // for `copy_last_scales`
-  cp_async_mbarrier_arrive(ring.barrier(FULL));
-  ring.next_stage();
-}
-
-// Fill stages for `tile`, and then for the scheduler's other tiles.
+// Fill stages for `tile`, and then for the scheduler's other tiles. `thread` counts among the
+// producers.
 DEVICE void produce(const Arguments& args, Scheduler scheduler, Tile tile, Ring ring, u32 thread) {
-  for (;;) {
+  do {
+    if (GATHERS_X) find_sources(args, tile, ring, thread);
 #pragma unroll 1
-    for (u32 step = tile.first_step; step < tile.end_step; ++step) {
+    for (u32 step = tile.first_step; step < tile.end_step; ++step, ring.next_stage()) {
       mbarrier_wait(ring.barrier(EMPTY), ring.parity ^ 1);
-      fill_stage(args, tile, step, ring, thread);
+      if (IS_HOPPER && thread < 32 && elect_one_sync()) copy_stage(args, tile, step, ring);
+      if (!IS_HOPPER || GATHERS_X) copy_x_by_threads(args, tile, step, ring, thread);
+      if (!IS_HOPPER) copy_codes_by_threads(args, tile, step, ring, thread);
+      if (ring.next_chunk(step, tile.first_step) && thread / 32 == PRODUCERS - 1)
+        copy_scales(args, tile, step / CHUNK_STEPS, ring.scales(), thread % 32);
+      if (UNALIGNED_SCALES) mbarrier_arrive(ring.barrier(FULL));  // for `copy_last_scales`
+      cp_async_mbarrier_arrive(ring.barrier(FULL));
     }
-    if (EXCHANGE || !scheduler.next(tile)) break;
-  }
+  } while (!EXCHANGE && scheduler.next(tile));
   cp_async_wait_all();
 }
 

@@ -1,5 +1,7 @@
-// Which tile a block computes next. Every role runs a scheduler of its own and gets the same tiles.
+// Which tile a block computes next. Every role has a scheduler of its own and gets the same tiles.
 #pragma once
+#include "ptx/mbarrier.cuh"
+#include "ptx/shared.cuh"
 #include "tiled/arguments.cuh"
 #include "tiled/geometry.cuh"
 
@@ -26,9 +28,12 @@ struct Tile {
 // and each cluster takes a `share` of them, which is less than a tile's and so lies in at most two.
 // Cluster c leaves its sums for shared tile i in slot c + i of `partials`, and `stream_k.cu` adds
 // them up. No block waits for another.
+//
+// The search of a stack is slow, so a planner does it ahead for all tiles but the first.
 struct Scheduler {
   static constexpr u32 BAND = ceil_div(16384 / BITS, TILE_M);
   const Arguments& args;
+  u32 queue, queued = 0;  // its address, and the tiles that have passed through it
   GroupCursor at = {blockIdx.x / CLUSTER};
 
   DEVICE u32 column_tiles() const { return ceil_div(args.n, TILE_N * MULTICAST); }
@@ -51,7 +56,7 @@ struct Scheduler {
   }
 
   // With a stack this reads global memory, and the whole warp must call it.
-  DEVICE bool next(Tile& tile) {
+  DEVICE bool find(Tile& tile) {
     const u32 end_row = GROUPED ? at.seek(args.stack, args.m, TILE_M, column_tiles()) : args.m;
     const bool is_shared = STREAM_K && at.index >= args.whole_tiles;
     const u32 cluster = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
@@ -68,6 +73,35 @@ struct Scheduler {
     }
     at.index += clusters;
     return true;
+  }
+
+  DEVICE u32 slot() const { return queue + queued % QUEUE_SLOTS * SLOT_BYTES; }
+  DEVICE u32 parity() const { return queued / QUEUE_SLOTS % 2; }
+
+  // The planner's work. A tile that ends at row 0 comes last.
+  DEVICE void plan() {
+    for (bool more = true; more; ++queued) {
+      Tile tile = {};
+      more = find(tile);
+      mbarrier_wait(slot() + TAKEN, parity() ^ 1);
+      if (threadIdx.x % 32 == 0) {
+        st_shared_v4(slot(), {tile.first_row, tile.end_row, tile.first_column, tile.group});
+        mbarrier_arrive(slot() + PLANNED);
+      }
+      __syncwarp();
+    }
+  }
+
+  // The whole warp must call this. The shuffles tell the assembler that its lanes agree.
+  DEVICE bool next(Tile& tile) {
+    if (!PLANNERS) return find(tile);
+    mbarrier_wait(slot() + PLANNED, parity());
+    const uint4 found = ld_shared_v4(slot());
+    mbarrier_arrive(slot() + TAKEN), ++queued;
+    tile = {found.x, __shfl_sync(ALL_LANES, found.y, 0), found.z,
+            __shfl_sync(ALL_LANES, found.w, 0)};
+    tile.end_step = tile.has_weight(args) ? steps() : 0;
+    return tile.end_row;
   }
 };
 
