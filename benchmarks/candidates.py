@@ -84,7 +84,7 @@ _SHORT: list[CudaConfig] = [
     TiledConfig(16, 64, teams=4, split=2, step=512),
     TiledConfig(16, 128, step=256),
     *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),
-    *(TiledConfig(32, 128, teams=2, split=s, step=256) for s in (2, 1)),
+    TiledConfig(32, 128, teams=2, step=256),
     *(StreamKConfig(m, 256, step=256) for m in (16, 32)),
     *(StreamKConfig(m, n) for m in (48, 64) for n in (128, 192)),
 ]

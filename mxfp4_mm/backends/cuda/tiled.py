@@ -147,7 +147,7 @@ class TiledConfig(CudaConfig):
     def _sorts_x(self, problem: Problem) -> bool:
         """Whether `quantize_a.cu` gathers the rows of x, in the place of the producers."""
         is_large = self.tile_m > _MOST_GATHERED_ROWS and problem.shape.n > MOST_GATHERED_N
-        is_unable = self.multicast > 1 or self.tile_m > 192  # which has no registers to spare
+        is_unable = self.multicast > 1 or self.tile_m > 160  # which has no registers to spare
         return problem.operation.epilogue is not None and (is_large or is_unable)
 
     def _is_prepared(self, problem: Problem) -> bool:
@@ -194,7 +194,7 @@ class TiledConfig(CudaConfig):
         others = 24 if is_lean else 40 if consumers <= 2 or converters else 32
         others = 56 if gathers else others
         raised = min(240, (equal * groups - others * (groups - consumers)) // consumers // 8 * 8)
-        outliers = 16 * (problem.operation.activations == "fp16" and self.exchanges)
+        outliers = 24 * (problem.operation.activations == "fp16")
 
         def needed(batch: int) -> int:
             each_slab = batch * _BLOCK_REGISTERS + _OTHER_REGISTERS
@@ -202,7 +202,8 @@ class TiledConfig(CudaConfig):
 
         raised *= has_tma  # no other GPU moves registers between warps
         batch = 2 if has_tma and self.slabs == 1 and needed(2) <= max(equal, raised) else 1
-        if needed(batch) <= equal or raised <= equal or (converters and warps % 4):
+        fits_equal = needed(batch) + 8 * self._shares_tiles(problem.shape.k) <= equal
+        if fits_equal or raised <= equal or (converters and warps % 4):
             raised = others = 0
         shares = {"batch": batch, "consumer_registers": raised, "producer_registers": others}
         return {"warps": 4 * groups if raised else warps, **roles, **shares}

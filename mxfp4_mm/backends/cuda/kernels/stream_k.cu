@@ -11,17 +11,23 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS)
   const u32 shared = blockIdx.x / MULTICAST, octet = blockIdx.y, steps = scheduler.steps();
   Tile tile;
   scheduler.place(tile, args.whole_tiles + shared, args.m);
+  const u32 first = shared * steps / args.share, last = ((shared + 1) * steps - 1) / args.share;
   griddepcontrol_launch_dependents(), griddepcontrol_wait();
   if (tile.first_row + 8 * octet >= tile.end_row) return;
   Columns columns;
   columns.load(args, self, tile);
   float4 sums[SLABS] = {};
-  const u32 last = ((shared + 1) * steps - 1) / args.share;
-#pragma unroll 4
-  for (u32 cluster = shared * steps / args.share; cluster <= last; ++cluster) {
-    UNROLL for (u32 s = 0; s < SLABS; ++s) {
-      const float4 more = partial_sums(args, cluster + shared, s, octet), sum = sums[s];
-      sums[s] = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+  constexpr u32 PARTS = 6 / SLABS;  // whose loads wait together
+#pragma unroll 1
+  for (u32 cluster = first; cluster <= last; cluster += PARTS) {
+    float4 parts[PARTS * SLABS] = {};
+    UNROLL for (u32 i = 0; i < PARTS * SLABS; ++i) {
+      if (const u32 own = cluster + i / SLABS; own <= last)
+        parts[i] = partial_sums(args, own + shared, i % SLABS, octet);
+    }
+    UNROLL for (u32 i = 0; i < PARTS * SLABS; ++i) {
+      const float4 more = parts[i], sum = sums[i % SLABS];
+      sums[i % SLABS] = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
     }
   }
   const Writer write(args, self, tile, columns);
