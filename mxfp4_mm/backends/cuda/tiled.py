@@ -136,6 +136,10 @@ class TiledConfig(CudaConfig):
             return f"it needs {lack}"
         return super().refusal(problem)
 
+    def spills(self, problem: Problem) -> bool:
+        is_full = self.consumer_warps > 8 and self.tile_m > 128
+        return is_full and problem.operation.activations == "fp16"
+
     def _widened(self, problem: Problem) -> "TiledConfig | None":
         """What runs in the place of int8 for MXFP4, which tuning tables of 0.2.0 can name."""
         is_integer = self.bits == 8 and problem.operation.activations == "mxfp4"
