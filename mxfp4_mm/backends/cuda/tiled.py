@@ -25,9 +25,9 @@ _ARGUMENTS = Arguments(
 _PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
 _MAX_STAGES = 16
 _SOURCE_BYTES, _QUEUE_BYTES = 1024, 512  # see tiled/geometry.cuh
-# Threads are slower than TMA, and copy x once for each column of tiles. So beyond both this height
-# and this N, a sorted copy of x costs less than gathering it.
-_MOST_GATHERED_ROWS, MOST_GATHERED_N = 32, 768
+# Threads are slower than TMA, and copy x once for each column of tiles, while a sorted copy of x
+# also gets the cheaper decoding. So they gather only up to this N, or short 8-bit tiles.
+MOST_GATHERED_N, _MOST_GATHERED_ROWS = 768, 96
 _REGISTERS = 512  # for each lane of each quarter of an SM
 # What a slab needs beside its accumulators: for each block in a batch, and for the rest.
 _BLOCK_REGISTERS, _OTHER_REGISTERS = 28, 36
@@ -150,7 +150,8 @@ class TiledConfig(CudaConfig):
 
     def _sorts_x(self, problem: Problem) -> bool:
         """Whether `quantize_a.cu` gathers the rows of x, in the place of the producers."""
-        is_large = self.tile_m > _MOST_GATHERED_ROWS and problem.shape.n > MOST_GATHERED_N
+        is_short = self.bits == 8 and self.tile_m <= _MOST_GATHERED_ROWS
+        is_large = problem.shape.n > MOST_GATHERED_N and not is_short
         is_unable = self.multicast > 1 or self.tile_m > 160  # which has no registers to spare
         return problem.operation.epilogue is not None and (is_large or is_unable)
 

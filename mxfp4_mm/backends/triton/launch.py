@@ -116,7 +116,7 @@ def checked(run: Callable[..., Any], target: Target, trial: Callable[..., bool])
 
     def checked_run(*operands: Any) -> Any:
         nonlocal has_passed
-        if not has_passed and _RECORDED.get() is None:
+        if (not has_passed or operands[0].is_meta) and _RECORDED.get() is None:
 
             def run_alike(*others: Any) -> Any:
                 # For an AMD GPU, Triton compiles other code where a tensor's memory passes 2 GiB.

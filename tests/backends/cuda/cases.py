@@ -102,8 +102,11 @@ class Case(NamedTuple):
         given = self.x, *self.weight(), self.bias, out, ends
         operands = [None if each is None else each.cuda() for each in given]
         addresses = [0 if each is None else each.data_ptr() for each in operands]
-        multiply = bind_multiply(config, self.product)
-        multiply(torch.cuda.current_stream().cuda_stream, m, *addresses, len(self.x))
+        multiply, tokens = (
+            bind_multiply(config, self.product),
+            [len(self.x)] * bool(self.product.gate),
+        )
+        multiply(torch.cuda.current_stream().cuda_stream, m, *addresses, *tokens)
         return out.to(self.x.device)
 
     def exact_operands(self) -> tuple[torch.Tensor, torch.Tensor]:
