@@ -17,7 +17,6 @@ _DIRECT_STANDARD = (
     (8, 16, 16, 1),
     (8, 32, 8, 1),
     (8, 32, 16, 1),
-    (8, 64, 8, 1),
     (16, 16, 8, 1),
     (16, 16, 16, 1),
     (16, 32, 8, 1),
@@ -28,7 +27,6 @@ _DIRECT_TASK = (
     (8, 16, 8, 1),
     (8, 32, 16, 1),
     (8, 32, 28, 2),
-    (8, 64, 16, 1),
     (16, 16, 8, 1),
     (16, 32, 8, 1),
     (16, 32, 16, 1),
@@ -85,7 +83,7 @@ _SHORT: list[CudaConfig] = [
     TiledConfig(16, 128, step=256),
     *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),
     TiledConfig(32, 128, teams=2, step=256),
-    *(StreamKConfig(m, 256, step=256) for m in (16, 32)),
+    StreamKConfig(16, 256, step=256),
     *(StreamKConfig(m, n) for m in (48, 64) for n in (128, 192)),
 ]
 _SIXTEEN_BITS = [
@@ -100,7 +98,7 @@ _EIGHT_BITS = [
     *(TiledConfig(m, 192, 8) for m in (64, 80)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
-_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD), *_SHORT]
+_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:-1]), *_SHORT]
 
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
 _GROUPED: list[CudaConfig] = [

@@ -1,14 +1,16 @@
 """Set the model's rates from the times of `benchmarks.sweep`, and write the GPU's file in `tuned/`.
 
-Modes that the sweep left out keep their variants. This needs no GPU.
+Modes that the sweep left out keep their variants and winners. This needs no GPU.
 """
 
 import argparse
 import json
+import lzma
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -30,18 +32,22 @@ from mxfp4_mm.support.files import write_atomically
 
 # A variant is dropped if that slows the geometric mean of the model's choices by less than the
 # first, and no shape by more than the second.
-_MEAN_LOSS, _WORST_LOSS = 0.001, 0.05
+_MEAN_LOSS, _WORST_LOSS = 0.001, 0.06
+_IMAGINED_SHAPES = 500
+# With few rows, registers decide what the model cannot see. A winner is kept if it gains so much.
+_FEW_ROWS, _LEAST_GAIN = 16, 0.03
 # Microseconds that are added for each launch, which stand for its cost on the host.
 _LAUNCH = 0.5
 # Errors beyond this share count less than their squares, and rates that nothing shows stay put.
 _USUAL_ERROR, _DAMPING = 0.05, 0.05
 
 Times = dict[Problem, dict[CudaConfig, float]]
+Winners = dict[tuple[int, ...], CudaConfig]
 
 
 def read_sweep(path: Path) -> tuple[Target, Times, Times]:
     """The GPU, the means of cold and graph times, and the task's scored times."""
-    header, *records = map(json.loads, path.read_text().splitlines())
+    header, *records = map(json.loads, lzma.decompress(path.read_bytes()).splitlines())
     target = Target(torch.device("cuda"), header["gpu"], header["arch"], header["sms"])
     known = {repr(config): config for mode in MODES for config in candidates_of(mode, target)}
     times: Times = defaultdict(dict)
@@ -62,20 +68,21 @@ def _as_chosen(problem: Problem) -> Problem:
     return problem.at(choice_m(problem.shape.m, problem.operation.stacked))
 
 
-def fit_rates(times: Times, start: Rates, rounds: int = 8) -> Rates:
+def fit_rates(times: Times, start: Rates, rounds: int = 12) -> Rates:
     """By Gauss-Newton on logarithms. Errors count most where a variant is close to the best."""
     cases = [(_as_chosen(problem), config) for problem, own in times.items() for config in own]
     measured = np.array([time for own in times.values() for time in own.values()])
     best = np.array([min(own.values()) for own in times.values() for _ in own])
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        rates = Rates(*np.exp(logs).tolist())
-        return np.log([config.estimate(problem, rates) for problem, config in cases] / measured)
+        """For each row of rates. An estimate takes arrays as well as numbers."""
+        rates = Rates(*np.exp(logs).T)
+        return np.log([config.estimate(problem, rates) for problem, config in cases]).T - log_times
 
-    logs, nudge = np.log(start), 0.02
+    logs, log_times, nudge = np.log(start), np.log(measured), 0.02
     for _ in range(rounds):
-        now = errors(logs)
-        slopes = np.stack([errors(logs + nudge * unit) - now for unit in np.eye(len(logs))]) / nudge
+        now, *nudged = errors(logs + nudge * np.eye(len(logs) + 1, len(logs), -1))
+        slopes = (np.array(nudged) - now) / nudge
         weights = np.maximum((best / measured) ** 6, 0.01) / np.hypot(1, now / _USUAL_ERROR)
         normal = slopes * weights @ slopes.T + _DAMPING * np.eye(len(logs))
         logs -= np.linalg.solve(normal, slopes * weights @ now).clip(-0.3, 0.3)
@@ -112,13 +119,28 @@ class Choices:
             kept.remove(min(harms, key=harms.__getitem__))
 
 
+def _imagined(times: Times, configs: Sequence[CudaConfig], rates: Rates) -> Times:
+    """Estimates for other mixtures of the same sizes, which need variants that few shapes show."""
+    problems, random, imagined = [*times], Random(0), {}
+    for _ in range(_IMAGINED_SHAPES):
+        first, second, third = random.choices(problems, k=3)
+        problem = _as_chosen(
+            first._replace(shape=Shape(first.shape.m, second.shape.n, third.shape.k))
+        )
+        own = {c: c.estimate(problem, rates) for c in configs if is_eligible(c, problem)}
+        imagined[problem] = own
+    return {problem: own for problem, own in imagined.items() if own}
+
+
 def choose_variants(
     mode: str, times: Times, rates: Rates, winners: Sequence[CudaConfig]
 ) -> list[CudaConfig]:
     """It prints how well the model then chooses."""
     configs = list(dict.fromkeys(config for own in times.values() for config in own))
     fitted = {problem: own for problem, own in times.items() if not is_held_out(problem)}
-    kept = Choices(fitted, configs, rates).prune([*map(configs.index, winners)])
+    kept = Choices(_imagined(fitted, configs, rates) | fitted, configs, rates).prune(
+        [*map(configs.index, winners)]
+    )
     losses, held_out = (
         Choices(times, configs, rates).losses(kept),
         np.array([*map(is_held_out, times)]),
@@ -133,17 +155,34 @@ def choose_variants(
     return [configs[index] for index in kept]
 
 
+def few_row_winners(times: Times, variants: Sequence[CudaConfig], rates: Rates) -> Winners:
+    """For the fitted matrices on which the model chooses badly among `variants`."""
+    buckets = defaultdict(list)
+    for problem, own in times.items():
+        if problem.shape.m <= _FEW_ROWS and not (is_held_out(problem) or problem.operation.grouped):
+            buckets[_as_chosen(problem)].append(own)
+    winners: Winners = {}
+    for problem, cells in buckets.items():
+        timed = [config for config in variants if all(config in own for own in cells)]
+        totals = {config: sum(own[config] for own in cells) for config in timed}
+        chosen = min((config.estimate(problem, rates), totals[config]) for config in timed)[1]
+        if chosen > (1 + _LEAST_GAIN) * min(totals.values()):
+            winners[problem.shape] = min(totals, key=totals.__getitem__)
+    return winners
+
+
 def write_fit(
     path: Path, target: Target, rates: Rates, variants: dict[str, list[CudaConfig]],
-    winners: dict[tuple[int, ...], CudaConfig],
+    winners: dict[str, Winners],
 ) -> None:  # fmt: skip
     entries = []
     for config in dict.fromkeys(config for own in variants.values() for config in own):
         kernel = next(name for name, kind in CONFIGS.items() if kind is type(config))
         entry: dict[str, Any] = {"kernel": kernel, "config": asdict(config)}  # type: ignore[call-overload]
         entry["modes"] = [mode for mode, own in variants.items() if config in own]
-        if wins := [shape for shape, winner in winners.items() if winner == config]:
-            entry["wins"] = wins
+        for mode, own in winners.items():
+            if wins := [shape for shape, winner in own.items() if winner == config]:
+                entry.setdefault("wins", {})[mode] = wins
         entries.append(json.dumps(entry))
     head = {"gpu": target.name, "sms": target.compute_units, "rates": rates._asdict()}
     lines = ",\n".join(sorted(entries))
@@ -160,15 +199,18 @@ def main() -> None:
 
     target, times, scored = read_sweep(options.sweep)
     fitted = {problem: own for problem, own in times.items() if not is_held_out(problem)}
-    rates = fit_rates(fitted, (old := fit_for(target, "task")).rates)
-    winners = old.winners | {
-        _as_chosen(problem).shape: min(own, key=own.__getitem__) for problem, own in scored.items()
-    }
+    rates = fit_rates(fitted, fit_for(target, "task").rates)
     variants = {mode: fit_for(target, mode).variants for mode in MODES}
+    winners = {mode: fit_for(target, mode).winners for mode in MODES}
     for mode in MODES:
         if own := {p: each for p, each in times.items() if mode_of(p.operation) == mode}:
-            needed = [*winners.values()] if mode == "task" else []
-            variants[mode] = choose_variants(mode, own, rates, needed)
+            best = {
+                _as_chosen(p).shape: min(t, key=t.__getitem__)
+                for p, t in scored.items()
+                if p in own
+            }
+            variants[mode] = choose_variants(mode, own, rates, [*best.values()])
+            winners[mode] = few_row_winners(own, variants[mode], rates) | best
     write_fit(options.output or tuned_file(target), target, rates, variants, winners)
 
 

@@ -1,8 +1,9 @@
-"""Time every candidate configuration on many shapes, for `benchmarks.fit_selection`."""
+"""Time the candidate configurations on many shapes, for `benchmarks.fit_selection`."""
 
 import argparse
 import itertools
 import json
+import lzma
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from benchmarks.operands import Expected, random_rows, random_weight
 from benchmarks.timing import time_in_graph, time_quickly_cold
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.driver import launcher, load_kernels
-from mxfp4_mm.backends.cuda.heuristic import is_eligible, mode_of
+from mxfp4_mm.backends.cuda.heuristic import fit_for, is_eligible, mode_of
 from mxfp4_mm.backends.cuda.model import ROUTING_SPREAD
 from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.problem import TASK_OPERATION, Problem
@@ -28,8 +29,16 @@ Inputs = Sequence[tuple[torch.Tensor, torch.Tensor, int]]
 
 
 def _eligible(problem: Problem) -> list[CudaConfig]:
-    candidates = candidates_of(mode_of(problem.operation), problem.target)
-    return [each for each in candidates if is_eligible(each, problem)]
+    """Of the many tiles for a matrix on Hopper, only those that the model puts near the best."""
+    mode, target, m = mode_of(problem.operation), problem.target, problem.shape.m
+    configs = [each for each in candidates_of(mode, target) if is_eligible(each, problem)]
+    is_few = problem.operation.grouped or not target.capabilities.warpgroup_matrix
+    if is_few or is_benchmark(problem):
+        return configs
+    times = {each: each.estimate(problem, fit_for(target, mode).rates) for each in configs}
+    limit = min(times.values(), default=0) * (1.45 if m <= 64 else 1.28 if m < 1000 else 1.17)
+    near = sorted((each for each in configs if times[each] <= limit), key=times.__getitem__)
+    return near[: 22 if m < 1000 else 14]
 
 
 def _time_cell(
@@ -102,7 +111,7 @@ def _sweep_stack(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="a file of JSON lines")
+    parser.add_argument("output", type=Path, help="a file of JSON lines, compressed by xz")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     options = parser.parse_args()
 
@@ -118,7 +127,7 @@ def main() -> None:
     )
     load_kernels(builds, target.device.index, None)
     torch.cuda.set_stream(torch.cuda.Stream())
-    with options.output.open("w", buffering=1) as file:
+    with lzma.open(options.output, "wt") as file:
         print(
             json.dumps({"gpu": target.name, "arch": target.arch, "sms": target.compute_units}),
             file=file,

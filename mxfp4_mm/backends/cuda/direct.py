@@ -56,18 +56,21 @@ class DirectConfig(CudaConfig):
         rows = m / model.row_tiles(problem, self.tile_m)  # only those that exist cost loads
         is_shuffled = operation.layout == "shuffled"
         decode = rates.direct_decode_shuffled if is_shuffled else rates.direct_decode
-        issue = self.tile_n * decode + rows * rates.direct_x
-        issue += self.tile_m * rates.direct_quantize * (operation.activations == "mxfp4")
-        # A warp loads two blocks of the shuffled layout at a time, or else four. Blocks on one SM
-        # wait for memory together.
-        loads = ceil_div(k, self.warps * self.split * (64 if is_shuffled else 128))
-        resident = max((32 if self.tile_m * self.tile_n <= 256 else 16) // self.warps, 1)
-        waiting = math.ceil(waves / resident) * (loads * rates.direct_latency + rates.direct_sum)
-        cycles, prepares_x = (
-            waves * k / self.split * issue / 1024 + waiting,
-            operation.activations == "fp8",
+        issue = (
+            self.tile_n * (decode + self.tile_m * rates.direct_multiply)
+            + rows * rates.direct_x
+            + self.tile_m * rates.direct_quantize * (operation.activations == "mxfp4")
         )
-        return model.microseconds(problem, rates, 1 + prepares_x, prepares_x, cycles)
+        # A warp loads two blocks of the shuffled layout at a time, or else four. Blocks on one SM
+        # wait for memory together, and registers limit their warps.
+        loads = ceil_div(k, self.warps * self.split * (64 if is_shuffled else 128))
+        held = self.tile_m * self.tile_n // (1 + is_shuffled)
+        resident = max({64: 48, 128: 40, 256: 24}.get(held, 16) // self.warps, 1)
+        rounds = math.ceil(waves / resident)
+        cycles = waves * k / self.split * issue / 1024 + rounds * loads * rates.direct_latency
+        summing = rounds * (rates.direct_sum / resident + rates.exchange * (self.split > 1))
+        prepares_x = operation.activations == "fp8"
+        return model.microseconds(problem, rates, 1 + prepares_x, prepares_x, cycles, summing)
 
     def builds(self, problem: Problem) -> list[Build]:
         is_prepared, (_, n, k) = problem.operation.activations == "fp8", problem.shape

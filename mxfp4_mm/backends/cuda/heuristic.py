@@ -40,7 +40,7 @@ class Fit(NamedTuple):
     sms: int
     rates: Rates
     variants: list[CudaConfig]
-    winners: dict[tuple[int, ...], CudaConfig]  # measured, for the task's own shapes at M's bucket
+    winners: dict[tuple[int, ...], CudaConfig]  # measured, by shape at M's bucket
 
 
 def mode_of(operation: Operation) -> str:
@@ -63,9 +63,7 @@ def fit_for(target: Target, mode: str) -> Fit:
     fit = Fit(stored["sms"], Rates(**stored["rates"]), [], {})
     for entry in (each for each in stored["variants"] if mode in each["modes"]):
         fit.variants.append(config := CONFIGS[entry["kernel"]](**entry["config"]))
-        fit.winners.update(
-            dict.fromkeys(map(tuple, entry.get("wins", ()) if mode == "task" else ()), config)
-        )
+        fit.winners.update((tuple(shape), config) for shape in entry.get("wins", {}).get(mode, ()))
     return fit
 
 

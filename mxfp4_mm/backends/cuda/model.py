@@ -24,10 +24,11 @@ class Rates(NamedTuple):
     # `direct.cu`, in cycles of one SM
     direct_decode: float  # for 1,024 weights
     direct_decode_shuffled: float
+    direct_multiply: float  # for 1,024 products
     direct_x: float  # to load 1,024 values of x
     direct_quantize: float  # to round 1,024 values of x to MXFP4
     direct_latency: float  # of each round of loads
-    direct_sum: float  # to add up the warps' sums
+    direct_sum: float  # to add up the warps' sums, while one block's share of the SM reads nothing
     # The kernels with a ring of stages, in cycles of one SM
     multiply_16: float  # for 1,024 products
     multiply_8: float
@@ -40,9 +41,13 @@ class Rates(NamedTuple):
     begin_tile: float  # to find a tile, and to fill and drain the tensor cores
     store: float  # for 1,024 results
     exchange: float  # to add up a tile whose K was split
+    share_tiles: float  # to wait for Stream-K's partial sums
     partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
+    overlap: float  # the power of the norm that joins the parts of a stage
     # And as shares
-    issue_in_multiply: float  # of the tensor cores' time, in which no other instruction issues
+    shared_steps: (
+        float  # by which Stream-K's are slower, as tiles no longer read the same x at once
+    )
     lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
     unaligned_scales: float  # by which a step is slower if 128 does not divide K
 
@@ -72,21 +77,26 @@ def waves(problem: Problem, blocks: int, cluster: int) -> float:
     return max(blocks / sms + 0.5, 1) if problem.operation.grouped else ceil_div(blocks, sms)
 
 
+def _joined(power: float, *times: float) -> float:
+    """Of things that overlap. It is their sum for a power of 1, and nears the longest beyond."""
+    return sum(each**power for each in times) ** (1 / power)
+
+
 def ring_cycles(
     rates: Rates, multiply: float, decode: float, quantize: float, load: float, warps: int
 ) -> float:
-    """A stage takes as long as the busiest of the tensor cores, instruction issue and L2."""
+    """The tensor cores, instruction issue and L2 share a stage, and overlap only in part."""
     stalled = decode * (1 + rates.lone_warp_stall * 4 / warps)
-    return max(multiply, stalled + quantize + rates.issue_in_multiply * multiply, load)
+    return _joined(rates.overlap, multiply, stalled + quantize, load)
 
 
 def microseconds(
-    problem: Problem, rates: Rates, launches: int, prepares_x: bool, cycles: float
+    problem: Problem, rates: Rates, launches: int, prepares_x: bool, cycles: float, apart: float
 ) -> float:
-    """The time of a call whose busiest SM takes `cycles`."""
+    """The time of a call whose busiest SM takes `cycles`, and `apart` more with memory idle."""
     (m, n, k), bytes_a_microsecond = problem.shape, rates.memory * 1e6
     memory = (busy_groups(problem) * n * k * 17 / 32 + 2 * m * (k + n)) / bytes_a_microsecond
     busy = cycles / CYCLES_A_MICROSECOND
     before = rates.first_launch + (launches - 1) * rates.further_launch
-    before += prepares_x * 4 * m * k / bytes_a_microsecond
-    return before + (busy**rates.blend + memory**rates.blend) ** (1 / rates.blend)
+    copying = prepares_x * 4 * m * k / bytes_a_microsecond
+    return before + copying + apart / CYCLES_A_MICROSECOND + _joined(rates.blend, busy, memory)

@@ -111,10 +111,11 @@ class PipelinedConfig(CudaConfig):
             warps=self._working_warps,
         )
         k = ceil_div(problem.shape.k, self.step * self.split) * self.step
-        tile = (k * for_1024_k + results * rates.store) / 1024
-        tile += rates.exchange * (self.teams * self.split > 1)
-        cycles = model.waves(problem, self.blocks(problem), self.split) * tile
-        return model.microseconds(problem, rates, 1, False, cycles)
+        end = results * rates.store / 1024 + rates.exchange * (self.teams * self.split > 1)
+        waves = model.waves(problem, self.blocks(problem), self.split)
+        return model.microseconds(
+            problem, rates, 1, False, waves * k * for_1024_k / 1024, waves * end
+        )
 
     def builds(self, problem: Problem) -> list[Build]:
         if not self.round_warps:

@@ -293,17 +293,19 @@ class TiledConfig(CudaConfig):
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
         blocks, k = self.blocks(problem), problem.shape.k
         step, results = self._step_cycles(problem, rates), self.tile_m * self.tile_n / 1024
-        tile = rates.begin_tile + ceil_div(k, self.step * self.split) * step
-        tile += results * rates.store
-        tile += rates.exchange * self.exchanges
         schedule = self.schedule(blocks // self.cluster, self._resident(problem), k)
-        cycles = model.waves(problem, schedule.whole_tiles * self.cluster, self.cluster) * tile
+        waves = model.waves(problem, schedule.whole_tiles * self.cluster, self.cluster)
+        cycles = waves * (rates.begin_tile + ceil_div(k, self.step * self.split) * step)
+        ends = waves * (results * rates.store + rates.exchange * self.exchanges)
         if schedule.shared_tiles:
             slots = (schedule.clusters + schedule.shared_tiles) / self._resident(problem)
-            cycles += schedule.share * step + slots * results * rates.partials
+            cycles += (
+                schedule.share * step * (1 + rates.shared_steps * (problem.shape.m > self.tile_m))
+            )
+            ends += rates.share_tiles + slots * results * rates.partials
         prepares_x = self.bits == 8 or self._is_prepared(problem)
         launches = 1 + prepares_x + (schedule.shared_tiles > 0)
-        return model.microseconds(problem, rates, launches, prepares_x, cycles)
+        return model.microseconds(problem, rates, launches, prepares_x, cycles, ends)
 
     def _resident(self, problem: Problem) -> int:
         return max(problem.target.compute_units // self.cluster, 1)

@@ -179,7 +179,8 @@ def test_a_call_waits_for_the_ends_that_the_one_before_it_writes(mode, config):
 def test_precompiling_leaves_nothing_to_compile(mode, monkeypatch):
     product = product_of(mode, 2880, 2880, groups=8)
     whole = random_case(product, 20000)
-    precompile(MXFP4Weight.from_packed(whole.codes, whole.scales), activations=product.activations)
+    weight = MXFP4Weight.from_packed(whole.codes, whole.scales)
+    precompile(weight, dtype=whole.x.dtype, activations=product.activations)
     monkeypatch.setattr(
         "mxfp4_mm.backends.cuda.driver.cached_cubin", lambda *_, **__: pytest.fail("compiled")
     )

@@ -153,7 +153,9 @@ def test_awkward_data_changes_no_bit_of_other_fp8_results(config):
     before = case.run(config)
     case.scales[100, 40], case.x[70, 5] = 90, torch.nan
     case.assert_right(after := case.run(config))
-    before[:, 100], before[70] = after[:, 100], after[70]
+    # The largest tile keeps the totals of two weight rows in one word.
+    own = slice(100, 102 if config == EIGHT_BITS else 101)
+    before[:, own], before[70] = after[:, own], after[70]
     torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
 
 

@@ -44,7 +44,8 @@ def test_any_codes_and_spans_of_scales(activations, m, n, weight_span, x_span, s
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_precompiling_leaves_nothing_to_compile(activations, monkeypatch):
     whole = random_case(product_of(activations, 4096, 4096), 2100)
-    precompile(MXFP4Weight.from_packed(whole.codes, whole.scales), activations=activations)
+    weight = MXFP4Weight.from_packed(whole.codes, whole.scales)
+    precompile(weight, dtype=whole.x.dtype, activations=activations)
     monkeypatch.delattr("mxfp4_mm.backends.cuda.nvrtc.compile_cubin")
     monkeypatch.setattr(
         "mxfp4_mm.backends.cuda.driver.cached_cubin", lambda *_, **__: pytest.fail("compiled")

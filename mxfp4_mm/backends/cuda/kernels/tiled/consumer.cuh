@@ -28,7 +28,8 @@ DEVICE bool holds_values(u32 codes, u32 scale) {
 // tile is 13% slower.
 //
 // The largest tiles have no registers for a second set of fp32 numbers. They keep the top 16 bits
-// of each total, and leave the exact remainder, which is under 1% of it, in the accumulator.
+// of each total, and leave the exact remainder, which is under 1% of it, in the accumulator. A
+// word's low half sways how its high half is rounded, so the two belong to the same row of x.
 struct Totals {
   static constexpr bool PACKED = SLABS * ACC_REGS > 80;
   u32 words[SLABS][PACKED ? ACC_REGS / 2 : ACC_REGS] = {};
@@ -39,14 +40,14 @@ struct Totals {
   template <bool LAST>
   DEVICE void promote(float (&acc)[SLABS][ACC_REGS]) {
     UNROLL for (u32 s = 0; s < SLABS; ++s) {
-      UNROLL for (u32 i = 0; i < ACC_REGS; i += PACKED ? 2 : 1) {
-        float* value = acc[s] + i;
-        u32& word = words[s][PACKED ? i / 2 : i];
+      UNROLL for (u32 w = 0; w < (PACKED ? ACC_REGS / 2 : ACC_REGS); ++w) {
+        float* value = acc[s] + (PACKED ? w / 2 * 4 + w % 2 : w);
+        u32& word = words[s][w];
         if (PACKED) {
-          value[0] += low(word), value[1] += high(word);
+          value[0] += low(word), value[2] += high(word);
           if (LAST) continue;
-          word = __byte_perm(__float_as_uint(value[0]), __float_as_uint(value[1]), 0x7632);
-          value[0] -= low(word), value[1] -= high(word);
+          word = __byte_perm(__float_as_uint(value[0]), __float_as_uint(value[2]), 0x7632);
+          value[0] -= low(word), value[2] -= high(word);
         } else {
           value[0] += high(word);
           if (!LAST) word = __float_as_uint(value[0]), value[0] = 0;
