@@ -30,20 +30,15 @@ _DIRECT_TASK = (
     (16, 16, 8, 1),
     (16, 32, 8, 1),
     (16, 32, 16, 1),
-    (16, 32, 24, 1),
     (16, 32, 28, 2),
-    (16, 48, 8, 1),
 )
 # tile_m, tile_n, split, teams, round_warps, step. The selection sets the number of stages.
 _PIPELINED = (
     (16, 128, 1, 2, 4, 128),
-    (16, 64, 2, 1, 4, 256),
     (32, 64, 2, 2, 8, 128),
-    (32, 64, 4, 1, 8, 128),
     (32, 128, 1, 2, 4, 128),
     (32, 128, 2, 1, 8, 128),
     (64, 64, 2, 2, 8, 128),
-    (64, 128, 1, 1, 8, 128),
     (64, 128, 2, 1, 8, 128),
     (64, 128, 4, 1, 8, 128),
     (64, 192, 2, 1, 8, 128),
@@ -98,7 +93,7 @@ _EIGHT_BITS = [
     *(TiledConfig(m, 192, 8) for m in (64, 80)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
-_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:-1]), *_SHORT]
+_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD if fields[0] == 8), *_SHORT]
 
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
 _GROUPED: list[CudaConfig] = [

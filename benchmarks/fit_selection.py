@@ -49,14 +49,15 @@ def read_sweep(path: Path) -> tuple[Target, Times, Times]:
     """The GPU, the means of cold and graph times, and the task's scored times."""
     header, *records = map(json.loads, lzma.decompress(path.read_bytes()).splitlines())
     target = Target(torch.device("cuda"), header["gpu"], header["arch"], header["sms"])
-    known = {repr(config): config for mode in MODES for config in candidates_of(mode, target)}
+    known = {(mode, repr(each)): each for mode in MODES for each in candidates_of(mode, target)}
     times: Times = defaultdict(dict)
     scored: Times = defaultdict(dict)
     settings = Settings()
     for record in records:
         operation = Operation(**record.get("operation", {}))
         problem = Problem(Shape(*map(record.get, "mnk")), target, settings, operation)
-        if (config := known.get(record["config"])) and is_eligible(config, problem):
+        config = known.get((mode_of(operation), record["config"]))
+        if config and is_eligible(config, problem):
             launches = len(config.builds(problem))
             times[problem][config] = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
             if is_benchmark(problem):

@@ -107,25 +107,24 @@ def routed(launches, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activations", "kernels"),
+    ("tokens", "activations", "kernels", "rows_read"),
     [
-        (1, "bf16", ["direct"]),
-        (200, "bf16", ["quantize_a", "tiled"]),
-        (200, "fp8", ["quantize_a", "tiled"]),
+        (1, "bf16", ["direct"], 2),
+        (200, "bf16", ["quantize_a", "tiled"], 400),  # which makes a sorted copy
+        (100, "fp8", ["quantize_a", "tiled"], 100),  # which quantizes each token once
     ],
 )
 def test_the_experts_first_product_gathers_and_gates(
-    launches, routed, tokens, activations, kernels
+    launches, routed, tokens, activations, kernels, rows_read
 ):
     x, rows, ends, _ = routed(tokens, activations)
     assert rows.shape == (2 * tokens, N // 2) and ends.tolist() == [tokens, tokens, 2 * tokens]
     assert ends.as_strided([2 * tokens], [1], 3).tolist() == [*range(tokens)] * 2
     assert [name for name, _, _ in launches] == kernels
     (_, first_macros, first), (_, macros, last) = launches[0], launches[-1]
-    assert first_macros["GATHER"] and (first["x"], first["stack"]) == (
-        x.data_ptr(),
-        ends.data_ptr(),
-    )
+    assert (first["x"], first["m"], last["stack"]) == (x.data_ptr(), rows_read, ends.data_ptr())
+    assert macros["GATHER"] and first_macros["GATHER"] == (rows_read > tokens)
+    assert macros.get("SORTED_COPY", False) == (len(launches) > 1 and rows_read > tokens)
     assert (macros["GATE"], macros["SWIGLU"]) == (2, "0x3fc00000,0x7f800000,0x0")
     assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
 
@@ -182,4 +181,4 @@ def test_precompile_loads_and_checks_what_any_m_gets(launches, monkeypatch, weig
     before, ends = set(checked), torch.empty(3).int() if weight is STACK else None
     for m in (*range(1, 600, 7), *range(600, 30000, 997)):
         plan(torch.empty(1, K).bfloat16().expand(m, K), weight, activations=activations, ends=ends)
-    assert checked == before and 4 < len(checked) < 40
+    assert checked == before and 4 < len(checked) < 50

@@ -17,7 +17,7 @@ from mxfp4_mm.backends.triton.expand import checked_expand
 from mxfp4_mm.backends.triton.experts import TritonSteps
 from mxfp4_mm.backends.triton.family import TRITON, meta_operands
 from mxfp4_mm.backends.triton.inspection import compile_for, driver_of
-from mxfp4_mm.backends.triton.launch import compile_all
+from mxfp4_mm.backends.triton.launch import checked, compile_all
 from mxfp4_mm.errors import UnsupportedError
 from mxfp4_mm.problem import Problem, Settings
 from mxfp4_mm.shapes import Shape
@@ -53,6 +53,16 @@ def test_jobs_may_parse_source_as_triton_does():
 def test_a_failed_job_raises():
     with pytest.raises(ZeroDivisionError):
         compile_all(divmod, [(1, 1), (1, 0), (1, 1)])
+
+
+def test_meta_tensors_launch_nothing_even_after_a_real_call(monkeypatch):
+    """Their addresses are null, and a second binding of one kernel passes them again."""
+    monkeypatch.setattr("mxfp4_mm.backends.triton.launch.launches_of", lambda *_: [])
+    launched = []
+    run = checked(launched.append, H100, lambda _: True)
+    for device in ("meta", "cpu", "meta", "cpu"):
+        run(torch.empty(1, device=device))
+    assert [each.device.type for each in launched] == ["cpu", "cpu"]
 
 
 def multiply(problem, config=None):
