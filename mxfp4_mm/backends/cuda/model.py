@@ -45,9 +45,7 @@ class Rates(NamedTuple):
     partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
     overlap: float  # the power of the norm that joins the parts of a stage
     # And as shares
-    shared_steps: (
-        float  # by which Stream-K's are slower, as tiles no longer read the same x at once
-    )
+    shared_steps: float  # by which Stream-K's are slower, as tiles read x at different times
     lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
     unaligned_scales: float  # by which a step is slower if 128 does not divide K
 

@@ -102,10 +102,8 @@ class Case(NamedTuple):
         given = self.x, *self.weight(), self.bias, out, ends
         operands = [None if each is None else each.cuda() for each in given]
         addresses = [0 if each is None else each.data_ptr() for each in operands]
-        multiply, tokens = (
-            bind_multiply(config, self.product),
-            [len(self.x)] * bool(self.product.gate),
-        )
+        tokens = [len(self.x)] if self.product.gate else []
+        multiply = bind_multiply(config, self.product)
         multiply(torch.cuda.current_stream().cuda_stream, m, *addresses, *tokens)
         return out.to(self.x.device)
 

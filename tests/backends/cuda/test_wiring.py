@@ -122,7 +122,8 @@ def test_the_experts_first_product_gathers_and_gates(
     assert ends.as_strided([2 * tokens], [1], 3).tolist() == [*range(tokens)] * 2
     assert [name for name, _, _ in launches] == kernels
     (_, first_macros, first), (_, macros, last) = launches[0], launches[-1]
-    assert (first["x"], first["m"], last["stack"]) == (x.data_ptr(), rows_read, ends.data_ptr())
+    assert (first["x"], first["m"]) == (x.data_ptr(), rows_read)
+    assert first["stack"] == last["stack"] == ends.data_ptr()
     assert macros["GATHER"] and first_macros["GATHER"] == (rows_read > tokens)
     assert macros.get("SORTED_COPY", False) == (len(launches) > 1 and rows_read > tokens)
     assert (macros["GATE"], macros["SWIGLU"]) == (2, "0x3fc00000,0x7f800000,0x0")
