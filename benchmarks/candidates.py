@@ -1,5 +1,8 @@
 """The configurations and the shapes that `benchmarks.sweep` times."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from benchmarks.layers import HELD_OUT
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.direct import DirectConfig
@@ -95,6 +98,22 @@ _EIGHT_BITS = [
 ]
 _FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD if fields[0] == 8), *_SHORT]
 
+
+def _finer_splits(heights: Iterable[int], bits: int = 16) -> list[TiledConfig]:
+    """They fill the SMs where halves cannot, at less cost than Stream-K."""
+    return [
+        TiledConfig(m, n, bits, split=split, step=256 if m * bits <= 128 * 8 else 128)
+        for m in heights
+        for n, split in ((128, 3), (128, 4), (192, 2), (192, 3), (192, 4))
+        if n == 128 or m * (16 // bits) <= 160
+    ]
+
+
+def _also_reordered(configs: Sequence[CudaConfig]) -> list[CudaConfig]:
+    tiles = (each for each in configs if isinstance(each, TiledConfig))
+    return [*configs, *(replace(each, reorders=True) for each in tiles)]
+
+
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
 _GROUPED: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
@@ -122,10 +141,15 @@ _HOPPER: dict[str, list[CudaConfig]] = {
         *(each for each in (*_SHORT, *_SIXTEEN_BITS) if not isinstance(each, StreamKConfig)),
         TiledConfig(152, 128),
     ],
-    "bf16": [*_FEW_ROWS, *_SIXTEEN_BITS],
-    "fp8": [*_FEW_ROWS, *_EIGHT_BITS],
+    "bf16": _also_reordered([*_FEW_ROWS, *_SIXTEEN_BITS, *_finer_splits(range(16, 161, 16))]),
+    "fp8": [
+        *_FEW_ROWS,
+        *_EIGHT_BITS,
+        *_finer_splits((16, 32)),
+        *_finer_splits(range(64, 161, 16), 8),
+    ],
     "mxfp4": [*_FEW_ROWS, *_SIXTEEN_BITS, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
-    "grouped bf16": _GROUPED,
+    "grouped bf16": _also_reordered(_GROUPED),
     "grouped fp8": [*(each for each in _GROUPED if each.tile_m <= 32), *_GROUPED_FP8],
     "grouped mxfp4": _GROUPED,
 }

@@ -23,6 +23,7 @@ from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.machine import default_device, target_under
 from mxfp4_mm.runtime.variables import current_settings
+from mxfp4_mm.support.files import write_atomically
 
 # For each call of a graph: the codes, the scales, and the address of a stack's ends or 0.
 Inputs = Sequence[tuple[torch.Tensor, torch.Tensor, int]]
@@ -127,15 +128,16 @@ def main() -> None:
     )
     load_kernels(builds, target.device.index, None)
     torch.cuda.set_stream(torch.cuda.Stream())
-    with lzma.open(options.output, "wt") as file:
-        print(
-            json.dumps({"gpu": target.name, "arch": target.arch, "sms": target.compute_units}),
-            file=file,
-        )
-        for first, own in itertools.groupby(cells, lambda problem: problem.at(1)):
-            for record in (_sweep_stack if first.operation.grouped else _sweep_matrix)([*own]):
-                print(json.dumps(record), file=file)
-            torch.cuda.empty_cache()
+    records: list[dict[str, Any]] = [
+        {"gpu": target.name, "arch": target.arch, "sms": target.compute_units}
+    ]
+    saved = b""  # a stream for each weight, so that a run that is cut short keeps its times
+    for first, own in itertools.groupby(cells, lambda problem: problem.at(1)):
+        records += (_sweep_stack if first.operation.grouped else _sweep_matrix)([*own])
+        saved += lzma.compress("".join(f"{json.dumps(each)}\n" for each in records).encode())
+        write_atomically(options.output, saved)
+        records.clear()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class DirectConfig(CudaConfig):
         macros |= self._format_macros(problem, is_prepared)
         macros |= {"threads": 32 * self.warps, "shared_bytes": self.shared_bytes}
         own = Build.of("direct", problem, _ARGUMENTS, **macros)
-        return [quantizing_build(problem)] * is_prepared + [own]
+        return [quantizing_build(problem, panels=False)] * is_prepared + [own]
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
         n, tile_m, split, launch = problem.shape.n, self.tile_m, self.split, launches[-1]

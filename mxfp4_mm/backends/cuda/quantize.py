@@ -8,12 +8,13 @@ from mxfp4_mm.support.internals import borrow_on_gpu, give_back_on_gpu
 _ARGUMENTS = Arguments("pointer x quantized row_factors", "u32 m row_words", "Stack stack")
 
 
-def quantizing_build(problem: Problem, bits: int = 16, sorts: bool = False) -> Build:
+def quantizing_build(problem: Problem, panels: bool, bits: int = 16, sorts: bool = False) -> Build:
     k, threads = 32, 256
     if problem.operation.activations == "fp8":  # three words a thread keep short rows in flight
         k = problem.shape.k
         threads = min(32 * ceil_div(k, 32 * 8 * 3), 256)
-    macros = {"k": k, "bits": bits, "gather": sorts, "threads": threads, "shared_bytes": 0}
+    macros = {"k": k, "bits": bits, "panels": panels, "gather": sorts}
+    macros |= {"threads": threads, "shared_bytes": 0}
     return Build.of("quantize_a", problem, _ARGUMENTS, **x_macros(problem), **macros)
 
 

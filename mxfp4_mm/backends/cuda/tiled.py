@@ -57,6 +57,7 @@ class TiledConfig(CudaConfig):
     multicast: int = 1  # blocks of a cluster that share their copies of x
     converters: int = 0  # warps that quantize x to MXFP4; 0 does that in a launch of its own
     step: int = 128  # K in each stage
+    reorders: bool = False  # spend a launch on a copy of x in the order of the cheaper decoding
 
     def __post_init__(self) -> None:
         require_choices(
@@ -70,6 +71,7 @@ class TiledConfig(CudaConfig):
             multicast=(1, 2),
             converters=range(16),
             step=(128, 256, 512),
+            reorders=(False, True),
         )
         consumers = self.consumer_warps
         needs = {
@@ -88,7 +90,7 @@ class TiledConfig(CudaConfig):
 
     def __str__(self) -> str:
         name = f"tiled {self.tile_m}x{self.tile_n}" + " 8-bit" * (self.bits == 8)
-        return name + f" split {self.split}" * (self.split > 1)
+        return name + f" split {self.split}" * (self.split > 1) + " reordered" * self.reorders
 
     @property
     def consumer_warps(self) -> int:
@@ -153,14 +155,14 @@ class TiledConfig(CudaConfig):
         is_short = self.bits == 8 and self.tile_m <= _MOST_GATHERED_ROWS
         is_large = problem.shape.n > MOST_GATHERED_N and not is_short
         is_unable = self.multicast > 1 or self.tile_m > 160  # which has no registers to spare
-        return problem.operation.epilogue is not None and (is_large or is_unable)
+        return problem.operation.epilogue is not None and (self.reorders or is_large or is_unable)
 
     def _is_prepared(self, problem: Problem) -> bool:
-        """Whether `quantize_a.cu` must first make x the 16-bit values to multiply."""
+        """Whether `quantize_a.cu` first writes the 16-bit values to multiply, reordered."""
         activations, is_half = problem.operation.activations, problem.operation.dtype == "float16"
         is_done_here = activations == "fp16" or (activations == "mxfp4" and self.converters)
         is_rounded = not is_done_here and (activations != "bf16" or is_half)
-        return self.bits == 16 and (is_rounded or self._sorts_x(problem))
+        return self.bits == 16 and (is_rounded or self.reorders or self._sorts_x(problem))
 
     def _converters(self, problem: Problem) -> int:
         converts = problem.operation.activations == "mxfp4" and not self._is_prepared(problem)
@@ -168,10 +170,6 @@ class TiledConfig(CudaConfig):
 
     def _stack_bytes(self, problem: Problem) -> int:
         return (_SOURCE_BYTES + _QUEUE_BYTES) * problem.operation.grouped
-
-    def _reorders(self, problem: Problem) -> bool:
-        """Whether x then comes in whole panels, in the cheaper decoding's order."""
-        return self._is_prepared(problem) and problem.operation.activations in ("bf16", "mxfp4")
 
     def _short_m(self, problem: Problem) -> int:
         """A group's last tile may have few rows. Under 64, decoding sets the pace anyway."""
@@ -234,7 +232,7 @@ class TiledConfig(CudaConfig):
             stages=stages,
             ragged_k=ragged,
             unaligned_scales=_has_unaligned_scales(problem),
-            reordered_x=self._reorders(problem),
+            reordered_x=is_prepared,
             short_m=self._short_m(problem),
             stream_k=self._shares_tiles(problem.shape.k),
             **registers,
@@ -242,7 +240,9 @@ class TiledConfig(CudaConfig):
             **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
         )
         adding = own._replace(name="stream_k", threads=32 * self.consumer_warps, shared_bytes=0)
-        first = [quantizing_build(problem, self.bits, sorts)] * (is_prepared or self.bits == 8)
+        first = [quantizing_build(problem, True, self.bits, sorts)] * (
+            is_prepared or self.bits == 8
+        )
         return first + [own] + [adding] * self._shares_tiles(problem.shape.k)
 
     def _code_panels(self, problem: Problem) -> TensorMap:
@@ -276,7 +276,7 @@ class TiledConfig(CudaConfig):
             tiles = model.row_tiles(problem, self.tile_m)
             tall = min(max(model.row_tiles(problem, short) - tiles, 0), tiles)
             rows = short + (self.tile_m - short) * tall / tiles
-        decode = rates.decode_reordered if self._reorders(problem) else rates.decode_in_order
+        decode = rates.decode_reordered if self._is_prepared(problem) else rates.decode_in_order
         converts = self._converters(problem) > 0
         x_bytes = self.tile_m * self.bits / 8 / self.multicast
         for_1024_k = model.ring_cycles(
@@ -315,7 +315,7 @@ class TiledConfig(CudaConfig):
             return widened.bind(problem, launches)
         (_, n, k), groups, pack = problem.shape, problem.operation.stacked, _ARGUMENTS.pack
         *before, launch = launches[: len(launches) - self._shares_tiles(k)]
-        has_whole_panels = self.bits == 8 or self._reorders(problem)
+        has_whole_panels = self.bits == 8 or self._is_prepared(problem)
         row_bytes = round_up(k, 128 if has_whole_panels else 1) * self.bits // 8
         encoder = map_encoder if problem.target.capabilities.warpgroup_matrix else no_map
         codes_map, blocks = encoder(self._code_panels(problem)), k // 32

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.hopper
 # Both of those go round most rings.
 SIZES = ((3, 32, False), (532, 4096, False), (277, 2912, True))
 EIGHT_BITS = TiledConfig(256, 128, 8, multicast=2)
+REORDERED = TiledConfig(48, 128, split=3, step=256, reorders=True)
 
 
 def variants(sizes, modes=MODES, archs=ARCHS[:2]):
@@ -60,7 +61,9 @@ def test_ragged_shapes_are_right_and_repeat(product, config):
     [
         ("bf16", TiledConfig(48, 128)),
         ("fp16", TiledConfig(80, 128, multicast=2)),
+        ("fp16", REORDERED),
         ("fp8", TiledConfig(64, 192, 8)),
+        ("fp8", TiledConfig(16, 128)),
         ("bf16", StreamKConfig(48, 128)),
         ("grouped fp8", TiledConfig(48, 128, 8, step=256)),
     ],
@@ -132,9 +135,11 @@ def test_a_large_scale_in_any_step_of_a_ring_that_is_filled_once(block):
 
 
 @pytest.mark.parametrize(
-    ("mode", "config"), [("fp8", EIGHT_BITS), ("fp16", TiledConfig(256, 128))], ids=str
+    ("mode", "config"),
+    [("fp8", EIGHT_BITS), ("fp16", TiledConfig(256, 128)), ("fp16", REORDERED)],
+    ids=str,
 )
-@pytest.mark.parametrize("span", [-12, -6, -5, 6, 7, 24, 25, 30])
+@pytest.mark.parametrize("span", [-12, -6, -5, 6, 7, 19, 20, 24, 25, 30])
 def test_a_single_block_far_from_its_row_still_counts(mode, config, span):
     """It is all that the result is made of, whether the main loop holds it or it is an outlier."""
     case = random_case(product_of(mode, 276, 4224), 300)._replace(bias=None)
@@ -160,7 +165,11 @@ def test_awkward_data_changes_no_bit_of_other_fp8_results(config):
 
 
 @pytest.mark.parametrize("arch", ARCHS[:2])
-@pytest.mark.parametrize("config", [DirectConfig(16, 32, 8), TiledConfig(128, 128)], ids=str)
+@pytest.mark.parametrize(
+    "config",
+    [DirectConfig(16, 32, 8), TiledConfig(128, 128), TiledConfig(64, 128, reorders=True)],
+    ids=str,
+)
 def test_fp16_is_not_rounded_to_bf16_at_any_scale_byte(arch, config):
     """Row s of the weight has scale byte s, and x picks out each of its values."""
     case = random_case(product_of("fp16", 256, 192, arch=arch), 192)._replace(bias=None)

@@ -42,7 +42,7 @@ DEVICE void decode_word(u32 word, u32 factor, u32 (&pairs)[4]) {
 // The same for fp16, where a code's three bits at 11..9 are its value times 2^-14. It gives a
 // sixteenth of each weight, and is exact for the scale bytes from BASE to SPAN above it.
 struct Fp16Decoder {
-  static constexpr u32 BASE = 108, SPAN = 24;
+  static constexpr u32 BASE = 108, SPAN = 24, ZERO = BASE - 6;  // which gives zeros
   static constexpr float GAIN = 16;
 
   static DEVICE void decode(u32 word, u32 scale, u32 (&pairs)[4]) {
@@ -50,7 +50,7 @@ struct Fp16Decoder {
                            merge_signs<0x80808080>(word >> 3, word)};
     UNROLL for (int p = 0; p < 4; ++p) {
       const u32 pair = spread[p % 2] << (p / 2 ? 0 : 8) & 0x8E00 * BOTH;
-      pairs[p] = mul2<true>(pair, (scale - (BASE - 6)) * 1024 * BOTH);
+      pairs[p] = mul2<true>(pair, (scale - ZERO) * 1024 * BOTH);
     }
   }
 };

@@ -110,10 +110,11 @@ DEVICE u32 quantize_fp8(u32 pair, float factor) {
 
 // ---- Either ----
 
-// Eight values of x as bf16 in the given format. FP8 needs the row's `factor`. MXFP4 needs the
-// whole warp, with each block in four neighbouring lanes.
+// Eight values of x in the given format, as bf16 unless that is FP16. FP8 needs the row's `factor`.
+// MXFP4 needs the whole warp, with each block in four neighbouring lanes.
 template <int FORMAT, bool HALF>
 DEVICE uint4 quantize_word(uint4 word, float factor) {
+  if (FORMAT == FP16) return word;
   u32 x[4] = {word.x, word.y, word.z, word.w};
   UNROLL for (u32& pair : x)
     pair = FORMAT == FP8 ? quantize_fp8<HALF>(pair, factor) : as_bf16x2<HALF>(pair);

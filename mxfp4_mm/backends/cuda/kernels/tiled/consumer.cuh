@@ -15,7 +15,9 @@ using Accumulators = float[SLABS][ACC_REGS];
 // from a base to SPAN above it. It takes the others, the outliers, for zeros, and the warp notes
 // their panels in shared memory. Bit i of the note stands for the panels i, i + 32 and so on.
 constexpr bool IS_FP16 = ACTIVATIONS == FP16, HAS_OUTLIERS = BITS == 8 || IS_FP16;
-constexpr u32 SPAN = IS_FP16 ? OrderedFp16::SPAN : E4m3::SPAN;
+constexpr u32 FP16_BASE = REORDERED_X ? Fp16Decoder::BASE : OrderedFp16::BASE;
+constexpr u32 SPAN = !IS_FP16 ? E4m3::SPAN : REORDERED_X ? Fp16Decoder::SPAN : OrderedFp16::SPAN;
+constexpr float FP16_GAIN = REORDERED_X ? Fp16Decoder::GAIN : OrderedFp16::GAIN;
 
 // Whether codes under this scale byte are anything but zeros.
 DEVICE bool holds_values(u32 codes, u32 scale) {
@@ -241,22 +243,30 @@ struct Consumer : Seat {
       UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
         scales[row] = ld_shared_u8(scale_address(ring, first_panel + panel, row / 2, row % 2));
         reinterpret_cast<uint4&>(codes[row]) = load_codes(ring, panel, 0, row / 2, row % 2);
-        top = max(top, scales[row]);
+        top = max(top, scales[row] - (IS_FP16 ? FP16_BASE : 0));
       }
-      const bool has_large_scale = __any_sync(ALL_LANES, top > SplitScale::MOST);
+      const bool is_rare = __any_sync(ALL_LANES, top > (IS_FP16 ? SPAN : SplitScale::MOST));
+      if (IS_FP16 && RARELY(is_rare)) {
+        UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
+          if (scales[row] - FP16_BASE <= SPAN) continue;
+          note_outlier(ring, reinterpret_cast<uint4&>(codes[row]), scales[row],
+                       first_panel + panel);
+          scales[row] = Fp16Decoder::ZERO;
+        }
+      }
       UNROLL for (u32 first = 0; first < 4; first += BATCH) {
         before_batch((4 * panel + first) / BATCH);
         u32 w[SLABS * 2][BATCH * 4];
         UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {
           UNROLL for (u32 i = 0; i < BATCH * 4; ++i) {
-            const u32 unit = first + i / 4;
+            const u32 unit = first + i / 4, word = codes[row][unit / 2 * 2 + i % 2];
             u32 pairs[4];
-            decode_word<false>(codes[row][unit / 2 * 2 + i % 2], SplitScale::first(scales[row]),
-                               pairs);
+            if (IS_FP16) Fp16Decoder::decode(word, scales[row], pairs);
+            if (!IS_FP16) decode_word<false>(word, SplitScale::first(scales[row]), pairs);
             w[row][i] = pairs[unit % 2 * 2 + i / 2 % 2];
           }
         }
-        if (RARELY(has_large_scale)) {
+        if (!IS_FP16 && RARELY(is_rare)) {
           // Past K the codes are zero, but padding that reads as NaN would still get through.
           const bool inside = !RAGGED_K || (first_panel + panel) * 4 + lane % 4 < args.blocks;
           UNROLL for (u32 row = 0; row < SLABS * 2; ++row) {

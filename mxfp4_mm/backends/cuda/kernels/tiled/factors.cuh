@@ -45,7 +45,7 @@ struct Columns {
 
   DEVICE float factor(u32 slab, u32 half) const {
     if (BITS == 8) return __uint_as_float((bases[slab][half] + E4m3::EXPONENT) << 23);
-    return IS_FP16 ? OrderedFp16::GAIN : ORDERED_GAIN;
+    return IS_FP16 ? FP16_GAIN : ORDERED_GAIN;
   }
 };
 

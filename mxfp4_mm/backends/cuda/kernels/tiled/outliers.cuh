@@ -32,8 +32,7 @@ DEVICE void add_block(const Consumer& self, const Tile& tile, const Columns& col
     const u32 row = Columns::column(self, tile, slab) + (half ^ swaps_rows(self.lane));
     const u64 at = (tile.rows_before(args) + args.row_of(row)) * args.blocks + block;
     const u32 scale = args.scales[at], word = reinterpret_cast<const u32*>(args.codes)[4 * at + t];
-    const bool is_outlier =
-        scale - (IS_FP16 ? OrderedFp16::BASE : columns.bases[slab][half]) > SPAN;
+    const bool is_outlier = scale - (IS_FP16 ? FP16_BASE : columns.bases[slab][half]) > SPAN;
     codes[half] = is_outlier ? word : 0, bytes |= (is_outlier ? scale : 0) << 16 * half;
     is_needed |= is_outlier && holds_values(word, scale);
   }
@@ -48,7 +47,7 @@ DEVICE void add_block(const Consumer& self, const Tile& tile, const Columns& col
     const u32 row = min(first_row + 8 * octet, args.m - 1);
     uint4 x = args.wide_x[(args.stack.source_of(row) * args.blocks + block) * 4 + t];
     if (BITS == 8) x = quantize_word<FP8, HALF_X>(x, args.row_factors[prepared_row(args, row)]);
-    mma_word_bf16<IS_FP16>(acc + 4 * octet, w, &x.x, ORDERED_GAIN / OrderedFp16::GAIN);
+    mma_word_bf16<IS_FP16>(acc + 4 * octet, w, &x.x, ORDERED_GAIN / FP16_GAIN);
   }
 }
 
