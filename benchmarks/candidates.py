@@ -71,7 +71,7 @@ def _tall_tiles(bits: int) -> list[TiledConfig]:
         *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 176, 192, 224, 256)),
         *(StreamKConfig(m, 128, bits, step=step) for m in middle),
         *(StreamKConfig(m, 128, bits) for m in (144, 160, 176, 192, 224, 256)),
-        *(StreamKConfig(m, 128, bits, multicast=2) for m in (192, 256)),
+        StreamKConfig(192, 128, bits, multicast=2),
     ]
 
 
@@ -87,6 +87,7 @@ _SHORT: list[CudaConfig] = [
 _SIXTEEN_BITS = [
     *_tall_tiles(16),
     *(TiledConfig(m, 128, split=2) for m in (160, 192, 256)),  # with 8 bits these spill
+    StreamKConfig(256, 128, multicast=2),  # and so does this
     *(kind(m, 192) for m in (80, 96, 112, 128, 144) for kind in (TiledConfig, StreamKConfig)),
 ]
 _EIGHT_BITS = [
@@ -110,14 +111,15 @@ def _finer_splits(heights: Iterable[int], bits: int = 16) -> list[TiledConfig]:
 
 
 def _also_reordered(configs: Sequence[CudaConfig]) -> list[CudaConfig]:
-    tiles = (each for each in configs if isinstance(each, TiledConfig))
+    """Taller tiles hide their decoding behind the tensor cores."""
+    tiles = (each for each in configs if isinstance(each, TiledConfig) and each.tile_m <= 112)
     return [*configs, *(replace(each, reorders=True) for each in tiles)]
 
 
 # A stack has enough tiles without sharing K, and no registers left for the tallest ones.
 _GROUPED: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
-    *(TiledConfig(m, n, step=256) for m in (8, 16, 24, 32, 48) for n in (128, 192)),
+    *(TiledConfig(m, n, step=256) for m in (16, 24, 32, 48) for n in (128, 192)),
     *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
     TiledConfig(128, 128),
     *(TiledConfig(m, 128) for m in (160, 192, 256)),
@@ -126,7 +128,6 @@ _GROUPED: list[CudaConfig] = [
 _GROUPED_FP8 = [
     *(TiledConfig(m, 128, 8, step=256) for m in (16, 24, 32, 48, 64, 80, 96, 128)),
     *(TiledConfig(m, 192, 8, step=256) for m in (16, 24, 32, 48, 64)),
-    *(TiledConfig(m, 256, 8, step=256) for m in (16, 32)),
     *(TiledConfig(m, 128, 8) for m in (144, 160, 192)),
     TiledConfig(192, 128, 8, multicast=2),
 ]

@@ -33,7 +33,7 @@ from mxfp4_mm.support.files import write_atomically
 # A variant is dropped if that slows the geometric mean of the model's choices by less than the
 # first, and no shape by more than the second.
 _MEAN_LOSS, _WORST_LOSS = 0.001, 0.06
-_IMAGINED_SHAPES = 500
+_IMAGINED_SHAPES = 1000
 # With few rows, registers decide what the model cannot see. A winner is kept if it gains so much.
 _FEW_ROWS, _LEAST_GAIN = 16, 0.03
 # Microseconds that are added for each launch, which stand for its cost on the host.

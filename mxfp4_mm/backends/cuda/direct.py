@@ -69,6 +69,7 @@ class DirectConfig(CudaConfig):
         rounds = math.ceil(waves / resident)
         cycles = waves * k / self.split * issue / 1024 + rounds * loads * rates.direct_latency
         summing = rounds * (rates.direct_sum / resident + rates.exchange * (self.split > 1))
+        cycles *= 1 + rates.direct_lines / self.warps * (k % 256 > 0)
         prepares_x = operation.activations == "fp8"
         return model.microseconds(problem, rates, 1 + prepares_x, prepares_x, cycles, summing)
 

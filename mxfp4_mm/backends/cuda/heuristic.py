@@ -30,8 +30,6 @@ TUNED_FOLDER = Path(__file__).with_name("tuned")
 _LARGEST_BUCKET, _LARGEST_GROUP = 16384, 2048
 # For a shape that none of the variants is eligible for.
 _ANY = TiledConfig(128, 128)
-# Splitting K only helps to fill the SMs.
-_MAX_SPLIT_BLOCKS = 384
 
 
 class Fit(NamedTuple):
@@ -82,7 +80,8 @@ def is_eligible(config: CudaConfig, problem: Problem) -> bool:
     (m, n, k), groups = problem.shape, problem.operation.stacked
     if config.refusal(problem) or for_k(config, k).spills(problem):
         return False
-    if config.split > 1 and config.blocks(problem) > _MAX_SPLIT_BLOCKS:
+    most_waves = 2 if config.split == 2 else 1  # since splitting K only helps to fill the SMs
+    if config.split > 1 and config.blocks(problem) > most_waves * problem.target.compute_units:
         return False
     if groups:
         rows = m / busy_groups(problem)

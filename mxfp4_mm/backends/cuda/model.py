@@ -45,7 +45,9 @@ class Rates(NamedTuple):
     partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
     overlap: float  # the power of the norm that joins the parts of a stage
     # And as shares
-    shared_steps: float  # by which Stream-K's are slower, as tiles read x at different times
+    shared_steps: float  # by which Stream-K's are slower if x fills L2, as tiles read it apart
+    direct_lines: float  # by which one warp of `direct.cu` is slower if rows begin within a line
+    packed_totals: float  # by which the tallest 8-bit tiles are slower; see consumer.cuh
     lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
     unaligned_scales: float  # by which a step is slower if 128 does not divide K
 
@@ -71,7 +73,7 @@ def waves(problem: Problem, blocks: int, cluster: int) -> float:
     """How many blocks the busiest SM runs. For a stack that is an average over routings."""
     sms = problem.target.compute_units
     # A cluster must fit within one group of SMs, which leaves some idle if it has more than two.
-    sms = max(sms if cluster <= 2 else sms * 10 // 11, 1)
+    sms = max(sms if cluster <= 2 else sms * 8 // 9, 1)
     return max(blocks / sms + 0.5, 1) if problem.operation.grouped else ceil_div(blocks, sms)
 
 

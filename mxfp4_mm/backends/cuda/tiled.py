@@ -9,6 +9,7 @@ from mxfp4_mm.backends.cuda import model
 from mxfp4_mm.backends.cuda.config import KEPT_SIZES, Arguments, Build, CudaConfig, Launch, Multiply
 from mxfp4_mm.backends.cuda.driver import TensorMap, map_encoder, no_map
 from mxfp4_mm.backends.cuda.quantize import after_quantizing, quantizing_build
+from mxfp4_mm.backends.cuda.registers import MOST_WHOLE_TOTALS, share_registers
 from mxfp4_mm.errors import InputError, require_choices
 from mxfp4_mm.layouts import ceil_div, round_up
 from mxfp4_mm.problem import Problem
@@ -23,14 +24,11 @@ _ARGUMENTS = Arguments(
     "u32 whole_tiles share",
 )
 _PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
-_MAX_STAGES = 16
+_MAX_STAGES, _USEFUL_L2_BYTES = 16, 25e6  # each half of L2 keeps its own copy
 _SOURCE_BYTES, _QUEUE_BYTES = 1024, 512  # see tiled/geometry.cuh
 # Threads are slower than TMA, and copy x once for each column of tiles, while a sorted copy of x
 # also gets the cheaper decoding. So they gather only up to this N, or short 8-bit tiles.
 MOST_GATHERED_N, _MOST_GATHERED_ROWS = 768, 96
-_REGISTERS = 512  # for each lane of each quarter of an SM
-# What a slab needs beside its accumulators: for each block in a batch, and for the rest.
-_BLOCK_REGISTERS, _OTHER_REGISTERS = 28, 36
 
 
 class Schedule(NamedTuple):
@@ -105,6 +103,10 @@ class TiledConfig(CudaConfig):
     def cluster(self) -> int:
         return self.split * self.multicast
 
+    @property
+    def _sums(self) -> int:
+        return self.slabs * self.tile_m // 2
+
     def _stage_bytes(self, scale_pitch: int) -> int:
         bits = self.tile_m * self.bits + self.tile_n * 4
         return bits * self.step // 8 + self.tile_n * scale_pitch
@@ -140,7 +142,9 @@ class TiledConfig(CudaConfig):
 
     def spills(self, problem: Problem) -> bool:
         is_full = self.consumer_warps > 8 and self.tile_m > 128
-        return is_full and problem.operation.activations == "fp16"
+        is_tight = (self.split > 1 and self.tile_n > 128) or (self.split > 2 and self.tile_m > 128)
+        is_fp16 = problem.operation.activations == "fp16"
+        return (is_full and is_fp16) or (is_tight and _has_unaligned_scales(problem))
 
     def _widened(self, problem: Problem) -> "TiledConfig | None":
         """What runs in the place of int8 for MXFP4, which tuning tables of 0.2.0 can name."""
@@ -176,65 +180,35 @@ class TiledConfig(CudaConfig):
         is_useful = problem.operation.grouped and self.tile_m >= 64 and not self.exchanges
         return self.tile_m // 32 * 16 * is_useful
 
-    def _share_registers(self, problem: Problem) -> dict[str, int]:
-        """The block's warps, the length of a batch, and the registers of each role.
-
-        Registers of 0 mean equal shares. Only whole warpgroups can hand theirs over, so that pads
-        the block with idle warps.
-        """
-        has_tma = problem.target.capabilities.warpgroup_matrix
-        gathers = problem.operation.epilogue is not None and not self._sorts_x(problem)
-        producers, converters = 1 + gathers if has_tma else 4, self._converters(problem)
-        plans = has_tma and problem.operation.grouped and not (self.exchanges or converters)
-        roles = {"producers": producers, "converters": converters, "planners": int(plans)}
-        warps = self.consumer_warps + sum(roles.values())
-        promotes = self.bits == 8
-        sums = self.slabs * self.tile_m // 2
-        totals = (sums if sums <= 80 else sums // 2) * promotes  # see `Totals` in consumer.cuh
-        groups, consumers = ceil_div(warps, 4), self.consumer_warps // 4
-        equal = _REGISTERS // groups // 8 * 8
-        is_lean = promotes and sums > 64 and not problem.operation.grouped  # a stack's needs more
-        others = 24 if is_lean else 40 if consumers <= 2 or converters else 32
-        others = 56 if gathers else others
-        raised = min(240, (equal * groups - others * (groups - consumers)) // consumers // 8 * 8)
-        outliers = 24 * (problem.operation.activations == "fp16")
-
-        def needed(batch: int) -> int:
-            each_slab = batch * _BLOCK_REGISTERS + _OTHER_REGISTERS
-            return sums + totals + outliers + each_slab * self.slabs
-
-        raised *= has_tma  # no other GPU moves registers between warps
-        batch = 2 if has_tma and self.slabs == 1 and needed(2) <= max(equal, raised) else 1
-        fits_equal = needed(batch) + 8 * self._shares_tiles(problem.shape.k) <= equal
-        if fits_equal or raised <= equal or (converters and warps % 4):
-            raised = others = 0
-        shares = {"batch": batch, "consumer_registers": raised, "producer_registers": others}
-        return {"warps": 4 * groups if raised else warps, **roles, **shares}
-
     def builds(self, problem: Problem) -> list[Build]:
         if widened := self._widened(problem):
             return widened.builds(problem)
         operation, gpu = problem.operation, problem.target.capabilities
         is_prepared, shuffled = self._is_prepared(problem), operation.layout == "shuffled"
-        registers = self._share_registers(problem)
         ragged = problem.shape.k % (self.step if shuffled else 512) != 0
         scale_pitch = 20 if _has_unaligned_scales(problem) else 16
         stack_bytes, sorts = self._stack_bytes(problem), self._sorts_x(problem)
         stages, ring_bytes = self.ring(scale_pitch, gpu.shared_bytes - stack_bytes)
+        gathers = operation.epilogue is not None and not sorts
+        shares_tiles = self._shares_tiles(problem.shape.k)
+        registers = share_registers(
+            problem, self.consumer_warps, self.slabs, self._sums, promotes=self.bits == 8,
+            gathers=gathers, converters=self._converters(problem), exchanges=self.exchanges,
+            shares_tiles=shares_tiles,
+        )  # fmt: skip
         own = Build.of(
             "tiled",
             problem,
             _ARGUMENTS,
             **{name: value for name, value in vars(self).items() if name in _PLAIN_MACROS},
-            threads=32 * registers.pop("warps"),
             shared_bytes=ring_bytes + stack_bytes,
-            sorted_copy=sorts,
+            gathers_x=gathers,
             stages=stages,
             ragged_k=ragged,
             unaligned_scales=_has_unaligned_scales(problem),
             reordered_x=is_prepared,
             short_m=self._short_m(problem),
-            stream_k=self._shares_tiles(problem.shape.k),
+            stream_k=shares_tiles,
             **registers,
             **self._format_macros(problem, is_prepared),
             **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
@@ -243,7 +217,7 @@ class TiledConfig(CudaConfig):
         first = [quantizing_build(problem, True, self.bits, sorts)] * (
             is_prepared or self.bits == 8
         )
-        return first + [own] + [adding] * self._shares_tiles(problem.shape.k)
+        return first + [own] + [adding] * shares_tiles
 
     def _code_panels(self, problem: Problem) -> TensorMap:
         """In either layout, a box is 128 values of each of the tile's weight rows."""
@@ -288,7 +262,9 @@ class TiledConfig(CudaConfig):
             warps=self.consumer_warps,
         )
         is_unaligned = _has_unaligned_scales(problem)
-        return self.step / 1024 * for_1024_k * (1 + rates.unaligned_scales * is_unaligned)
+        is_packed = is_8 and self._sums > MOST_WHOLE_TOTALS
+        slowing = rates.unaligned_scales * is_unaligned + rates.packed_totals * is_packed
+        return self.step / 1024 * for_1024_k * (1 + slowing)
 
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
         blocks, k = self.blocks(problem), problem.shape.k
@@ -299,9 +275,8 @@ class TiledConfig(CudaConfig):
         ends = waves * (results * rates.store + rates.exchange * self.exchanges)
         if schedule.shared_tiles:
             slots = (schedule.clusters + schedule.shared_tiles) / self._resident(problem)
-            cycles += (
-                schedule.share * step * (1 + rates.shared_steps * (problem.shape.m > self.tile_m))
-            )
+            in_l2 = min(problem.shape.m * k * self.bits / 8 / _USEFUL_L2_BYTES, 1)
+            cycles += schedule.share * step * (1 + rates.shared_steps * in_l2)
             ends += rates.share_tiles + slots * results * rates.partials
         prepares_x = self.bits == 8 or self._is_prepared(problem)
         launches = 1 + prepares_x + (schedule.shared_tiles > 0)

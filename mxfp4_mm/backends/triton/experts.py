@@ -86,7 +86,7 @@ class TritonSteps:
         pairs = index.numel()
         routing = index.new_empty(experts + pairs, dtype=torch.int32)
         places = routing.new_empty(index.shape)
-        step, warps = (FEW_PAIRS, 2) if pairs <= FEW_PAIRS else (_PAIRS_AT_A_TIME, 8)
+        step, warps = (FEW_PAIRS, 2) if pairs <= FEW_PAIRS else (4 * FEW_PAIRS, 8)
         operands = index, routing, places, pairs, index.shape[1], experts, step
         self._launch(place_pairs_kernel, experts + 1, *operands, warps=warps)
         return routing, places

@@ -51,15 +51,26 @@ def place_pairs_kernel(
     for first in range(0, pairs, STEP):
         pair = first + tl.arange(0, STEP)
         before += (_tl_bins(index_ptr, pair, pairs, EXPERTS) < own).to(tl.int32)
-    end = tl.sum(before)
+    start = tl.sum(before)
+    end = start
     for first in range(0, pairs, STEP):
         pair = first + tl.arange(0, STEP)
         is_ours = (_tl_bins(index_ptr, pair, pairs, EXPERTS) == own) & (pair < pairs)
-        tl.store(places_ptr + pair, end - 1 + tl.cumsum(is_ours.to(tl.int32), 0), is_ours)
-        if choices is not None:
+        if choices is None:
+            tl.store(places_ptr + pair, end - 1 + tl.cumsum(is_ours.to(tl.int32), 0), is_ours)
+        else:
             place = end - 1 + tl.cumsum(is_ours.to(tl.int32), 0)
-            tl.store(ends_ptr + EXPERTS + place, pair // choices, is_ours)
+            tl.store(ends_ptr + EXPERTS + place, pair, is_ours)
         end += tl.sum(is_ours.to(tl.int32))
+    if choices is not None:  # The rest is slow, so it is done for the program's own pairs alone.
+        OWN_PAIRS: tl.constexpr = 256
+        tl.debug_barrier()
+        for first in range(start, end, OWN_PAIRS):
+            places = first + tl.arange(0, OWN_PAIRS)
+            found = tl.load(ends_ptr + EXPERTS + places, places < end, other=0)
+            tl.debug_barrier()  # since several warps may load one place
+            tl.store(places_ptr + found, places, places < end)
+            tl.store(ends_ptr + EXPERTS + places, found // choices, places < end)
     tl.store(ends_ptr + own, end, own < EXPERTS)
 
 

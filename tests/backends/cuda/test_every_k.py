@@ -17,21 +17,21 @@ TASK_KS = (*range(64, 4097, 64), *MODELS)
 STANDARD_KS = (*range(32, 257, 32), *range(288, 4608, 160), *range(512, 4097, 512), 2880, *MODELS)
 
 
-def has_k_compiled_in(config):
-    """`tiled.cu` has not, but the kernel that runs before its 8-bit form has."""
-    return not isinstance(config, TiledConfig) or config.bits == 8
+def with_k_compiled_in(product):
+    """`tiled.cu` has not, but the kernel that rounds x to FP8 for it has, once for each width."""
+    configs = variants_of(product)
+    tiles = {config.bits: config for config in configs if isinstance(config, TiledConfig)}
+    others = [config for config in configs if not isinstance(config, TiledConfig)]
+    return others + [*tiles.values()] * (product.activations == "fp8")
 
 
 def variants():
     """An A100 differs from the H100 in few instructions here, so one mode of each rounding does."""
     for arch, modes in (("sm_90", (*MODES, *GROUPED_MODES)), ("sm_80", ("bf16", "mxfp4"))):
         for mode in modes:
-            for config in filter(
-                has_k_compiled_in, variants_of(product_of(mode, 16, 64, arch=arch))
-            ):
-                yield pytest.param(
-                    arch, mode, config, id=f"{arch}-{mode}-{config}".replace(" ", "-")
-                )
+            for config in with_k_compiled_in(product_of(mode, 16, 64, arch=arch)):
+                name = f"{arch}-{mode}-{config}".replace(" ", "-")
+                yield pytest.param(arch, mode, config, id=name)
 
 
 @pytest.mark.parametrize(("arch", "mode", "config"), [*variants()])

@@ -125,7 +125,7 @@ def test_the_experts_first_product_gathers_and_gates(
     assert (first["x"], first["m"]) == (x.data_ptr(), rows_read)
     assert first["stack"] == last["stack"] == ends.data_ptr()
     assert macros["GATHER"] and first_macros["GATHER"] == (rows_read > tokens)
-    assert macros.get("SORTED_COPY", False) == (len(launches) > 1 and rows_read > tokens)
+    assert macros.get("GATHERS_X", False) == (rows_read == tokens)
     assert (macros["GATE"], macros["SWIGLU"]) == (2, "0x3fc00000,0x7f800000,0x0")
     assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
 

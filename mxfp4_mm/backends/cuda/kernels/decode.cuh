@@ -129,15 +129,20 @@ struct E4m3 {
   static constexpr u32 SPAN = 11;
   static constexpr int EXPONENT = 5;  // a decoded 1 stands for 2^EXPONENT times the base scale
 
-  // The eight magnitudes of a block whose scale byte is `shift` above the base.
-  static DEVICE uint2 table(u32 shift) {
-    return {0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808};
+  u32 minus_one, two;  // from registers, they keep work off the integer pipe
+
+  // For a block whose scale byte is `shift` above the base, two tables like `OrderedDecoder`'s. A
+  // byte with its top bit set would not give zero, so the second holds half of each negative one.
+  static DEVICE uint4 tables(u32 shift) {
+    return {0x14100800 + shift * 0x08080800, 0x24201C18 + shift * 0x08080808,
+            0x4C4E5052 + shift * 0x04040404, 0x4044484A + shift * 0x00040404};
   }
 
-  static DEVICE void decode(u32 word, uint2 table, u32 (&quads)[2]) {
+  DEVICE void decode(u32 word, uint4 tables, u32 (&quads)[2]) const {
     UNROLL for (int q = 0; q < 2; ++q) {
-      const u32 magnitudes = prmt(table.x, table.y, (word & 0x77777777) >> 16 * q);
-      quads[q] = magnitudes | prmt(word << 4, word, q ? 0x7362 : 0x5140) & 0x80808080;
+      const u32 codes = word >> 16 * q;
+      quads[q] = prmt(tables.x, tables.y, codes) +
+                 prmt(tables.z, tables.w, codes * minus_one + minus_one) * two;
     }
   }
 };

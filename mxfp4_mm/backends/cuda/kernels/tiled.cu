@@ -37,7 +37,7 @@
 //   SHUFFLED            Whether the weight has the task's shuffled layout, or the standard one.
 //   GROUPED             Whether the weight is a stack, with a group of rows of x for each matrix.
 //   GATHER              Whether the rows of x are yet to be sorted, as groups.cuh describes.
-//   SORTED_COPY         Whether `quantize_a.cu` has sorted them, so that the producers need not.
+//   GATHERS_X           Whether the producers sort them. If not, `quantize_a.cu` has done so.
 //   GATE                0, or how the weight holds the rows of a gate, as output.cuh describes.
 //   SWIGLU              The gate's alpha, limit and shift.
 //   HALF_X              Whether x is fp16, or else bf16.

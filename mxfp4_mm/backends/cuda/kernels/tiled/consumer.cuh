@@ -72,7 +72,11 @@ struct Consumer : Seat {
   // lane t decodes all of block t of a panel. If not, it decodes byte t of every word.
   static constexpr u32 OWN_BLOCKS = BITS == 8 || REORDERED_X ? 1 : 4;
   u32 codes_at[2][OWN_BLOCKS], scales_at[2], own_bytes;
+#if BITS == 8
+  E4m3 decoder = Totals::PACKED ? E4m3{~0u, 2} : E4m3{in_register(~0u), in_register(2)};
+#else
   OrderedDecoder<IS_FP16> decoder;
+#endif
   bool is_short;  // whether the current tile has at most SHORT_M rows
 
   DEVICE Consumer(const Arguments& args, u32 warp, u32 lane) : Seat(warp, lane), args(args) {
@@ -294,13 +298,13 @@ struct Consumer : Seat {
                          Accumulators& acc, Before before_batch) const {
     UNROLL for (u32 p = 0; p < TEAM_PANELS; ++p) {
       alignas(16) u32 codes[SLABS][2][4];
-      uint2 tables[SLABS][2];
+      uint4 tables[SLABS][2];
       u32 shifts[SLABS][2], largest = 0;
       UNROLL for (u32 i = 0; i < SLABS * 2; ++i) {
         const u32 s = i / 2, half = i % 2;
         shifts[s][half] =
             ld_shared_u8(scale_address(ring, first_panel + p, s, half)) - bases[s][half];
-        largest = max(largest, shifts[s][half]), tables[s][half] = E4m3::table(shifts[s][half]);
+        largest = max(largest, shifts[s][half]), tables[s][half] = E4m3::tables(shifts[s][half]);
         reinterpret_cast<uint4&>(codes[s][half]) = load_codes(ring, p, 0, s, half);
       }
       if (RARELY(__any_sync(ALL_LANES, largest > SPAN))) {
@@ -316,7 +320,7 @@ struct Consumer : Seat {
         u32 w[BATCH][SLABS][2][2];
         UNROLL for (u32 i = 0; i < BATCH * SLABS * 2; ++i) {
           const u32 j = i / 2 / SLABS, s = i / 2 % SLABS, half = i % 2;
-          E4m3::decode(codes[s][half][first + j], tables[s][half], w[j][s][half]);
+          decoder.decode(codes[s][half][first + j], tables[s][half], w[j][s][half]);
           UNROLL for (u32& quad : w[j][s][half])
             pin(quad);
         }

@@ -37,7 +37,6 @@ constexpr u32 CHUNK_STEPS = 512 / STEP;
 constexpr u32 FACTOR_BYTES = BITS == 8 ? TILE_M * 4 : 0;
 
 // Producers that gather x keep a word for each row, which says where it begins.
-constexpr bool GATHERS_X = GATHER && !SORTED_COPY;
 constexpr u32 SOURCE_BYTES = GATHERS_X ? 256 * 4 : 0;
 
 // A slot of the planner's queue holds a tile, and then two barriers.
