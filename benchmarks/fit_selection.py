@@ -18,6 +18,7 @@ import torch
 
 from benchmarks.candidates import MODES, candidates_of, is_benchmark, is_held_out
 from mxfp4_mm.backends.cuda.config import CudaConfig
+from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.heuristic import (
     CONFIGS,
     choice_m,
@@ -210,7 +211,9 @@ def main() -> None:
                 for p, t in scored.items()
                 if p in own
             }
-            variants[mode] = choose_variants(mode, own, rates, [*best.values()])
+            few_rows = few_row_winners(own, candidates_of(mode, target), rates).values()
+            direct = [each for each in few_rows if isinstance(each, DirectConfig)]
+            variants[mode] = choose_variants(mode, own, rates, [*best.values(), *direct])
             winners[mode] = few_row_winners(own, variants[mode], rates) | best
     write_fit(options.output or tuned_file(target), target, rates, variants, winners)
 

@@ -17,11 +17,10 @@ from mxfp4_mm.harness.search import Candidate, Journal, Search
 from mxfp4_mm.harness.worker import Worker
 from mxfp4_mm.problem import Problem
 from mxfp4_mm.runtime.dispatch import plan_for
-from mxfp4_mm.runtime.machine import default_device
+from mxfp4_mm.runtime.machine import default_device, target_under
 from mxfp4_mm.runtime.tuning_table import Tuned, TuningTable
 from mxfp4_mm.runtime.variables import current_settings, tuning_table_path
 from mxfp4_mm.shapes import Shape
-from mxfp4_mm.target import target_of
 from tests.conftest import ROOT
 from tests.harness.pretend import pretend_times, tunable_source
 from tests.helpers import operands, plugin_source
@@ -33,7 +32,8 @@ SEEN = []
 
 
 def problem(m=SHAPE.m):
-    return Problem(SHAPE._replace(m=m), target_of(default_device()), current_settings())
+    settings = current_settings()
+    return Problem(SHAPE._replace(m=m), target_under(settings, default_device()), settings)
 
 
 def built(value, problem):

@@ -1,6 +1,7 @@
 """`tiled.cu`: a ring of stages in shared memory, for every operation from a few rows up."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -283,7 +284,15 @@ class TiledConfig(CudaConfig):
         return model.microseconds(problem, rates, launches, prepares_x, cycles, ends)
 
     def _resident(self, problem: Problem) -> int:
-        return max(problem.target.compute_units // self.cluster, 1)
+        """The clusters that run at once.
+
+        If every group has two or three tiles of rows, a number that these divide would give some
+        clusters all the short ones.
+        """
+        clusters = max(problem.target.compute_units // self.cluster, 1)
+        while self._short_m(problem) and math.gcd(clusters, 6) > 1:
+            clusters -= 1
+        return clusters
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:
         if widened := self._widened(problem):

@@ -73,6 +73,11 @@ def test_the_model_counts_waves_on_any_number_of_sms(sms):
     assert full < shared < 1.2 * full
 
 
+def test_the_model_knows_that_an_h100_has_no_room_for_40_clusters_of_three():
+    fits, over = (estimate(TiledConfig(96, 128, split=3), 96, 128 * n, 25600) for n in (38, 40))
+    assert over > 1.5 * fits
+
+
 @pytest.mark.parametrize(
     ("config", "shape", "limit"),
     [

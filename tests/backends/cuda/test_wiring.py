@@ -33,7 +33,7 @@ def launches(monkeypatch):
                 )[0]
                 for name, at in build.arguments.offsets.items()
             }
-            seen.append((build.name, dict(build.macros), fields))
+            seen.append((build.name, dict(build.macros), fields | {"grid": grid}))
 
         return launch
 
@@ -128,6 +128,17 @@ def test_the_experts_first_product_gathers_and_gates(
     assert macros.get("GATHERS_X", False) == (rows_read == tokens)
     assert (macros["GATE"], macros["SWIGLU"]) == (2, "0x3fc00000,0x7f800000,0x0")
     assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
+
+
+def test_no_block_is_left_with_only_the_short_tiles_of_even_groups(launches):
+    """Blocks take tiles in turn, and groups of one size have theirs in one pattern."""
+    ends = torch.tensor([2048, 4096, 6144], dtype=torch.int32)
+    grouped_linear(torch.empty(6144, K, dtype=torch.bfloat16), STACK, ends)
+    _, macros, fields = launches[-1]
+    clusters = fields["grid"][0] // macros["MULTICAST"]
+    assert fields["grid"][0] > 128 and macros["SHORT_M"]
+    for height in (2, 3, 4):
+        assert {turn * clusters % height for turn in range(height)} == {*range(height)}
 
 
 def test_an_adapter_or_a_plug_in_gets_the_experts_steps_apart(
