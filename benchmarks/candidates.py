@@ -97,7 +97,7 @@ _EIGHT_BITS = [
     *(TiledConfig(m, 192, 8) for m in (64, 80)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
-_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD if fields[0] == 8), *_SHORT]
+_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:3]), *_SHORT]
 
 
 def _finer_splits(heights: Iterable[int], bits: int = 16) -> list[TiledConfig]:
@@ -149,7 +149,13 @@ _HOPPER: dict[str, list[CudaConfig]] = {
         *_finer_splits((16, 32)),
         *_finer_splits(range(64, 161, 16), 8),
     ],
-    "mxfp4": [*_FEW_ROWS, *_SIXTEEN_BITS, *_short_tiles(16, 3), *_short_tiles(32, 7)[:5]],
+    "mxfp4": [
+        DirectConfig(8, 32, 16),
+        *_FEW_ROWS,
+        *_SIXTEEN_BITS,
+        *_short_tiles(16, 3),
+        *_short_tiles(32, 7)[:5],
+    ],
     "grouped bf16": _also_reordered(_GROUPED),
     "grouped fp8": [*(each for each in _GROUPED if each.tile_m <= 32), *_GROUPED_FP8],
     "grouped mxfp4": _GROUPED,
