@@ -30,6 +30,8 @@ TUNED_FOLDER = Path(__file__).with_name("tuned")
 _LARGEST_BUCKET, _LARGEST_GROUP = 16384, 2048
 # For a shape that none of the variants is eligible for.
 _ANY = TiledConfig(128, 128)
+# With more values of a stack's x, whole layers ran up to 20% faster on `tiled.cu`.
+_MOST_DIRECT_X = 2**20
 
 
 class Fit(NamedTuple):
@@ -82,6 +84,8 @@ def is_eligible(config: CudaConfig, problem: Problem) -> bool:
         return False
     most_waves = 2 if config.split == 2 else 1  # since splitting K only helps to fill the SMs
     if config.split > 1 and config.blocks(problem) > most_waves * problem.target.compute_units:
+        return False
+    if groups and isinstance(config, DirectConfig) and m * k > _MOST_DIRECT_X:
         return False
     if groups:
         rows = m / busy_groups(problem)

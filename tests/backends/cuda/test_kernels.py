@@ -148,6 +148,15 @@ def test_a_single_block_far_from_its_row_still_counts(mode, config, span):
     case.assert_right(case.run(config))
 
 
+@pytest.mark.parametrize("iterations", [(0,), (33,), (1, 33), (2, 35)], ids=str)
+def test_the_direct_kernel_adds_each_step_that_fp16_cannot_hold_once(iterations):
+    """Its note has 32 bits, and K takes 36 iterations of 16 blocks."""
+    case = random_case(product_of("fp16", 32, 36 * 512), 3)
+    for iteration in iterations:
+        case.scales[5, 16 * iteration + 6] = 133
+    case.assert_right(case.run(DirectConfig(8, 32, 4)))
+
+
 @pytest.mark.parametrize(
     "config",
     [EIGHT_BITS, TiledConfig(64, 64, 8, teams=2, split=2, step=256), StreamKConfig(64, 128, 8)],

@@ -215,16 +215,37 @@ DEVICE bool needs_any_range(const Weights (&weights)[N_TILES]) {
 }
 
 // Add one step to `acc`. x usually arrives first, so it is converted before the wait for weights.
-DEVICE void accumulate(const Activations (&loaded)[M_TILES], const Weights (&weights)[N_TILES],
+// If fp16 cannot hold its weights, this adds nothing and returns false.
+DEVICE bool accumulate(const Activations (&loaded)[M_TILES], const Weights (&weights)[N_TILES],
                        float (&acc)[N_TILES][M_TILES][4]) {
   Activations x[M_TILES];
   convert(loaded, x);
   if (RARELY(needs_any_range(weights))) {
+    if (IS_FP16) return false;
     UNROLL for (u32 j = 0; j < N_TILES; ++j)
       multiply<true>(weights[j], x, acc[j]);
   } else {
     UNROLL for (u32 j = 0; j < N_TILES; ++j)
       multiply<false>(weights[j], x, acc[j]);
+  }
+  return true;
+}
+
+// Add the steps that `accumulate` left out. Bit i of `noted` stands for the iterations i, i + 32
+// and so on. Within the main loop, this would take the registers of a block or two from each SM.
+DEVICE void add_outliers(const Reader& reader, u32 noted, float (&acc)[N_TILES][M_TILES][4]) {
+#pragma unroll 1
+  for (u32 iter = 0; reader.has(iter); ++iter) {
+    if (!(noted >> iter % 32 & 1)) continue;
+    Weights weights[N_TILES];
+    reader.read(iter, weights);
+    if (!needs_any_range(weights)) continue;
+    UNROLL for (u32 j = 0; j < N_TILES; ++j) {
+      Activations loaded[M_TILES], x[M_TILES];
+      reader.read(iter, loaded);
+      convert(loaded, x);
+      multiply<true>(weights[j], x, acc[j]);
+    }
   }
 }
 
@@ -344,13 +365,15 @@ __launch_bounds__(THREADS)
   }
 
   float acc[N_TILES][M_TILES][4] = {};
+  u32 noted = 0;
   constexpr u32 UNROLLED = ITERS * N_TILES <= 8 ? ITERS : 1;
 #pragma unroll UNROLLED
   for (u32 iter = 0; iter < ITERS; ++iter) {
-    if (reader.has(iter)) accumulate(loaded, weights, acc);
+    if (reader.has(iter) && !accumulate(loaded, weights, acc)) noted |= 1 << iter % 32;
     reader.read(iter + 1, loaded);
     reader.read(iter + 1, weights);
   }
+  if (IS_FP16 && RARELY(noted)) add_outliers(reader, noted, acc);
   if (ITERS == 1) griddepcontrol_launch_dependents();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
