@@ -1,7 +1,4 @@
-"""Time whole layers of experts in a CUDA graph, from the chosen experts on, beside the peers.
-
-Run it as `python -m benchmarks.experts`. With `--model` it times the whole of gpt-oss-20b instead.
-"""
+"""Time whole layers of experts in a CUDA graph, from the chosen experts on, beside the peers."""
 
 import argparse
 import functools
@@ -9,8 +6,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from benchmarks import race
 from benchmarks.experts_bf16 import in_torch, in_transformers
@@ -26,7 +21,6 @@ from benchmarks.mixtures import (
 )
 from benchmarks.timing import time_in_graph
 from mxfp4_mm import MXFP4Experts, MXFP4Weight
-from mxfp4_mm.support.files import write_json
 
 TOKENS = (1, 16, 64, 256, 1024, 4096)
 # Each entrant's format of activations, and the packages that it needs.
@@ -124,7 +118,6 @@ def main() -> None:
     parser.add_argument("--mixtures", nargs="+", choices=MIXTURES, default=MIXTURES)
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--routings", nargs="+", choices=ROUTINGS, default=ROUTINGS)
-    parser.add_argument("--model", action="store_true", help="it needs 50 GiB of GPU memory")
     race.add_arguments(parser, [*_ENTRANTS])
     options = parser.parse_args()
 
@@ -141,16 +134,6 @@ def main() -> None:
         if job.name != "transformers" or name.startswith("gpt-oss")  # whose layer it is
     ]
     race.require_work(jobs, options.output)
-    if options.model:
-        from benchmarks.experts_model import show_model
-
-        print(run := race.describe_run())
-        torch.manual_seed(0)
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-            figures = run | show_model(names, "cuda")
-        if options.output:
-            write_json(options.output, figures)
-        return
     # No kernel depends on the routing.
     first = [job for job in jobs if job.cell.routing == jobs[0].cell.routing]
     race.compile_in_parallel(_prepare, [job for job in first if job.name not in _UNQUANTIZED])

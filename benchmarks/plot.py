@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.tables import METHODS, best_times, mean_time
+from benchmarks.tables import METHODS, best_times, grouped_by_m, mean_time
 
 _BASE = "cuBLAS bf16"
 # Each line's name in the file, its label, its colour and its style.
@@ -29,26 +29,25 @@ def main() -> None:
 
     saved = json.loads(options.times.read_text())
     records = saved["times"]
-    ms, names = sorted({each["m"] for each in records}), {each["name"] for each in records}
+    names = {each["name"] for each in records}
     figure = Figure(figsize=(10, 4), layout="constrained")
     methods = [method for method in METHODS if any(method in each for each in records)]
     panels = figure.subplots(1, len(methods), sharey=True, squeeze=False)[0]
     for axes, method in zip(panels, methods, strict=True):
         times = best_times(records, method)
-        groups = [[cell for cell in times if cell[0] == m] for m in ms]
+        groups = grouped_by_m(times)
         for name, label, colour, style in (line for line in _LINES if line[0] in names):
             base, own = (
-                [mean_time(times, each, cells) for cells in groups] for each in (_BASE, name)
+                [mean_time(times, each, cells) for cells in groups.values()]
+                for each in (_BASE, name)
             )
             speeds = [first / second for first, second in zip(base, own, strict=True)]
-            axes.plot(ms, speeds, style, color=colour, label=label, markersize=4)
+            axes.plot([*groups], speeds, style, color=colour, label=label, markersize=4)
         axes.axhline(1, color="gray", linewidth=1, label=_BASE)
-        axes.set(title=_TITLES[method], xlabel="M", xscale="log")
-        axes.set_xticks(ms, map(str, ms), minor=False)
-        axes.minorticks_off()
+        axes.set(title=_TITLES[method], xlabel="M")
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel=f"Speed over {_BASE}", ylim=(0, None))
-    figure.axes[0].legend(loc="lower left", ncols=2, fontsize="small")
+    figure.axes[0].legend(loc="upper right", ncols=2, fontsize="small")
     layers = len({(each["n"], each["k"]) for each in records})
     figure.suptitle(
         f"Geometric mean of {layers} layers on a trained model's data, "

@@ -4,16 +4,19 @@ Several files are read as one run, in which a later time of the same job replace
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp4_mm.support.files import write_atomically
 
 METHODS = ("cold", "graph")
+_RANGE_STARTS = (9, 33, 128, 512, 2048)
 
 Record = dict[str, Any]  # a name, a cell, and the microseconds of each method or a "failure"
 Cell = tuple[Any, ...]  # M, N and K; or the tokens, the mixture and the routing
@@ -92,12 +95,21 @@ def _print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print("|", " | ".join(row), "|")
 
 
+def grouped_by_m(cells: Collection[Cell]) -> dict[str, list[Cell]]:
+    """By each M if all layers have the same values of M, and otherwise by ranges."""
+    ms = sorted({cell[0] for cell in cells})
+    is_grid = len(ms) * len({cell[1:] for cell in cells}) == len(cells)
+    groups: dict[str, list[Cell]] = {}
+    for _, same in itertools.groupby(ms, lambda m: m if is_grid else bisect(_RANGE_STARTS, m)):
+        own = [*same]
+        label = str(own[0]) + f" to {own[-1]}" * (len(own) > 1)
+        groups[label] = [cell for cell in cells if cell[0] in own]
+    return groups
+
+
 def _print_times(names: Sequence[str], methods: dict[str, Times], has_means: bool) -> None:
-    """A row is the mean of the layers at one M if all layers have the same values of M."""
     cells = [*next(iter(methods.values()))]
-    by_m = {str(m): [c for c in cells if c[0] == m] for m in sorted({c[0] for c in cells})}
-    has_means &= len(by_m) * len({cell[1:] for cell in cells}) == len(cells)
-    groups = by_m if has_means else {_label(cell): [cell] for cell in cells}
+    groups = grouped_by_m(cells) if has_means else {_label(cell): [cell] for cell in cells}
 
     def entry(name: str, own: Sequence[Cell]) -> str:
         means = (mean_time(times, name, own) for times in methods.values())
