@@ -161,21 +161,22 @@ _HOPPER: dict[str, list[CudaConfig]] = {
     "grouped mxfp4": _GROUPED,
 }
 
-# Without wgmma a warp reads x from shared memory itself, so two slabs halve those reads.
+# tile_m, tile_n, slabs. Without wgmma a warp reads x from shared memory itself, so two slabs halve
+# those reads.
 _MMA_TILES = (
-    *((m, 128) for m in (16, 32, 48, 64, 96, 128)),
-    *((m, 256) for m in (16, 32)),
-    *((m, 256, 16, 2) for m in (16, 32, 48, 64)),
-    (64, 128, 16, 2),
+    *((m, 128, 1) for m in (16, 32, 48, 64, 96, 128)),
+    *((m, 256, 1) for m in (16, 32)),
+    *((m, 256, 2) for m in (16, 32, 48, 64)),
+    (64, 128, 2),
 )
 _MMA: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:-1]),
-    *(StreamKConfig(*fields) for fields in _MMA_TILES),
+    *(StreamKConfig(m, n, slabs=slabs) for m, n, slabs in _MMA_TILES),
     *(TiledConfig(m, 64, teams=2, step=256) for m in (32, 64)),
     *(TiledConfig(m, 128, slabs=2, teams=2, step=256) for m in (32, 64)),
 ]
 _MMA_WIDE = [DirectConfig(16, 32, 16), DirectConfig(32, 32, 8)]  # which spill if they quantize
-_MMA_GROUPED = [*_GROUPED[:4], *(TiledConfig(*fields) for fields in _MMA_TILES)]
+_MMA_GROUPED = [*_GROUPED[:4], *(TiledConfig(m, n, slabs=slabs) for m, n, slabs in _MMA_TILES)]
 MODES = tuple(_HOPPER)
 
 
