@@ -9,6 +9,7 @@ import lzma
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -170,6 +171,10 @@ def few_row_winners(times: Times, variants: Sequence[CudaConfig], rates: Rates) 
         chosen = min((config.estimate(problem, rates), totals[config]) for config in timed)[1]
         if chosen > (1 + _LEAST_GAIN) * min(totals.values()):
             winners[problem.shape] = min(totals, key=totals.__getitem__)
+    shapes = sorted((problem.shape for problem in buckets), key=lambda shape: shape[::-1])
+    for low, high in pairwise(shapes):  # The winner of both also gets the untimed M between them.
+        if low[1:] == high[1:] and low in winners and winners[low] == winners.get(high):
+            winners |= {low._replace(m=choice_m(m, 0)): winners[low] for m in range(low.m, high.m)}
     return winners
 
 
@@ -183,7 +188,7 @@ def write_fit(
         entry: dict[str, Any] = {"kernel": kernel, "config": asdict(config)}  # type: ignore[call-overload]
         entry["modes"] = [mode for mode, own in variants.items() if config in own]
         for mode, own in winners.items():
-            if wins := [shape for shape, winner in own.items() if winner == config]:
+            if wins := sorted(shape for shape, winner in own.items() if winner == config):
                 entry.setdefault("wins", {})[mode] = wins
         entries.append(json.dumps(entry))
     head = {"gpu": target.name, "sms": target.compute_units, "rates": rates._asdict()}

@@ -57,6 +57,15 @@ def test_measured_winners_count_only_on_a_gpu_of_their_size():
     assert all(wins(132)) and not all(wins(133))
 
 
+@pytest.mark.parametrize(
+    ("mode", "arch", "n", "k"),
+    [("bf16", "sm_90", 14336, 4096), ("fp8", "sm_90", 50304, 1536), ("bf16", "sm_80", 4096, 14336)],
+)
+def test_a_winner_at_one_row_and_at_eight_serves_those_between(mode, arch, n, k):
+    product = product_of(mode, n, k, arch=arch)
+    assert {best(product, m) for m in range(1, 9)} == {best(product, 8)}
+
+
 def estimate(config, m, n, k, mode="bf16", **more):
     problem = product_of(mode, n, k, **more).problem(m)
     return config.estimate(problem, fit_for(H100, mode).rates)
