@@ -40,7 +40,7 @@ class Fit(NamedTuple):
     sms: int
     rates: Rates
     variants: list[CudaConfig]
-    winners: dict[tuple[int, ...], CudaConfig]  # measured, by shape at M's bucket
+    winners: dict[tuple[int, ...], CudaConfig]  # by shape at M's bucket: timed, or between two
 
 
 def mode_of(operation: Operation) -> str:
