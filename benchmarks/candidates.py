@@ -68,10 +68,8 @@ def _tall_tiles(bits: int) -> list[TiledConfig]:
         *(TiledConfig(m, 64, bits, teams=2, split=s, step=256) for m in (96, 128) for s in (2, 1)),
         *(TiledConfig(m, 128, bits, split=s, step=step) for m in middle for s in (2, 1)),
         *(TiledConfig(m, 128, bits) for m in tall if m != 240),
-        *(TiledConfig(m, 128, bits, multicast=2) for m in (160, 176, 192, 224, 256)),
         *(StreamKConfig(m, 128, bits, step=step) for m in middle),
         *(StreamKConfig(m, 128, bits) for m in (144, 160, 176, 192, 224, 256)),
-        StreamKConfig(192, 128, bits, multicast=2),
     ]
 
 
@@ -87,7 +85,9 @@ _SHORT: list[CudaConfig] = [
 _SIXTEEN_BITS = [
     *_tall_tiles(16),
     *(TiledConfig(m, 128, split=2) for m in (160, 192, 256)),  # with 8 bits these spill
-    StreamKConfig(256, 128, multicast=2),  # and so does this
+    # With 8 bits, a multicast gains nothing.
+    *(TiledConfig(m, 128, multicast=2) for m in (160, 176, 192, 224, 256)),
+    *(StreamKConfig(m, 128, multicast=2) for m in (192, 256)),
     *(kind(m, 192) for m in (80, 96, 112, 128, 144) for kind in (TiledConfig, StreamKConfig)),
 ]
 _EIGHT_BITS = [
@@ -98,6 +98,13 @@ _EIGHT_BITS = [
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
 _FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:3]), *_SHORT]
+# A short tile's loads, decoding and wgmma wait for each other, which sixteen warps hide best.
+_MANY_WARPS = [
+    *(kind(m, 256, step=256) for m in (16, 32) for kind in (TiledConfig, StreamKConfig)),
+    *(TiledConfig(m, 64, teams=4, split=s, step=512) for m in (16, 32) for s in (1, 2)),
+    *(TiledConfig(16, 128, teams=2, split=s, step=256) for s in (3, 4)),  # taller ones spill
+    TiledConfig(48, 128, teams=2, step=256),
+]
 
 
 def _finer_splits(heights: Iterable[int], bits: int = 16) -> list[TiledConfig]:
@@ -120,6 +127,7 @@ def _also_reordered(configs: Sequence[CudaConfig]) -> list[CudaConfig]:
 _GROUPED: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
     *(TiledConfig(m, n, step=256) for m in (16, 24, 32, 48) for n in (128, 192)),
+    *(TiledConfig(m, 256, step=256) for m in (16, 24, 32)),
     *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
     TiledConfig(128, 128),
     *(TiledConfig(m, 128) for m in (160, 192, 256)),
@@ -128,6 +136,7 @@ _GROUPED: list[CudaConfig] = [
 _GROUPED_FP8 = [
     *(TiledConfig(m, 128, 8, step=256) for m in (16, 24, 32, 48, 64, 80, 96, 128)),
     *(TiledConfig(m, 192, 8, step=256) for m in (16, 24, 32, 48, 64)),
+    *(TiledConfig(m, 256, 8, step=256) for m in (16, 24)),
     *(TiledConfig(m, 128, 8) for m in (144, 160, 192)),
     TiledConfig(192, 128, 8, multicast=2),
 ]
@@ -142,9 +151,12 @@ _HOPPER: dict[str, list[CudaConfig]] = {
         *(each for each in (*_SHORT, *_SIXTEEN_BITS) if not isinstance(each, StreamKConfig)),
         TiledConfig(152, 128),
     ],
-    "bf16": _also_reordered([*_FEW_ROWS, *_SIXTEEN_BITS, *_finer_splits(range(16, 161, 16))]),
+    "bf16": _also_reordered(
+        [*_FEW_ROWS, *_MANY_WARPS, *_SIXTEEN_BITS, *_finer_splits(range(16, 161, 16))]
+    ),
     "fp8": [
         *_FEW_ROWS,
+        *_MANY_WARPS,
         *_EIGHT_BITS,
         *_finer_splits((16, 32)),
         *_finer_splits(range(64, 161, 16), 8),
@@ -182,7 +194,7 @@ MODES = tuple(_HOPPER)
 
 def candidates_of(mode: str, target: Target) -> list[CudaConfig]:
     if target.capabilities.warpgroup_matrix:
-        return _HOPPER[mode]
+        return [*dict.fromkeys(_HOPPER[mode])]
     if mode == "task":
         return []
     return _MMA_GROUPED if "grouped" in mode else [*_MMA, *_MMA_WIDE * (mode != "mxfp4")]
@@ -196,7 +208,8 @@ SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
     (4096, 14336): (*_LARGE, 24, 80, 512),
     (28672, 8192): (*_LARGE[:-1], 48, 96, 384),
     (1024, 4096): (1, 8, 16, 32, 64, 128, 256, 512, 2048),
-    (6144, 4096): (2, 16, 32, 64, 128, 320, 1536),
+    (6144, 4096): (1, 2, 8, 16, 32, 64, 128, 320, 1536),
+    (28672, 4096): (1, 8, 16, 24, 32, 64, 128),
     (8192, 8192): (1, 12, 40, 64, 128, 256, 704),
     (11008, 4096): (1, 16, 32, 72, 144, 448),
     (5760, 2880): (1, 16, 32, 64, 128, 288, 2048),
@@ -213,6 +226,8 @@ SHAPES: dict[tuple[int, int], tuple[int, ...]] = {
 }
 for _shape in TASK_SHAPES:
     SHAPES[_shape.n, _shape.k] = (*SHAPES.get((_shape.n, _shape.k), ()), _shape.m)
+# fp16 has the variants of bf16, and a rate of its own.
+_ALSO_FP16 = (3584, 18944), (13824, 5120), (4608, 3584), (2560, 9728), (17920, 1536)
 
 # The task's call has more cells at large M, where it must stay level with cuBLAS.
 _TALL = {
@@ -228,12 +243,15 @@ _TALL = {
     (2688, 896): (1024, 2048),
 }
 
-# N, K and the number of experts: of gpt-oss-20b, Qwen3-30B-A3B, Mixtral-8x7B and DeepSeek-V2-Lite.
+# N, K and the number of experts: of gpt-oss-20b, Qwen3-30B-A3B, Mixtral-8x7B and DeepSeek-V2-Lite,
+# and then of Qwen3-235B-A22B over four ranks and Qwen3-Next-80B over two.
 _STACKS = (
     *((5760, 2880, 32), (2880, 2880, 32), (1536, 2048, 128), (2048, 768, 128)),
     *((28672, 4096, 8), (4096, 14336, 8), (2816, 2048, 64), (2048, 1408, 64)),
+    *((768, 4096, 128), (4096, 384, 128), (512, 2048, 512), (2048, 256, 512)),
 )
 _ROWS_AN_EXPERT = (1 / 8, 1 / 2, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
+_MOST_STACKED_ROWS = 65536
 
 
 def cells_of(mode: str, target: Target) -> list[Problem]:
@@ -245,14 +263,21 @@ def cells_of(mode: str, target: Target) -> list[Problem]:
             for n, k, e in _STACKS
             for operation in [Operation(activations, False, e, "standard", grouped=True)]
             for rows in _ROWS_AN_EXPERT
+            if e * rows <= _MOST_STACKED_ROWS
         ]
     operation = TASK_OPERATION if mode == "task" else Operation(mode, layout="standard")
     shapes = (SHAPES | _TALL if mode == "task" else SHAPES) | HELD_OUT
-    return [
+    cells = [
         Problem(Shape(m, n, k), target, settings, operation)
         for (n, k), ms in shapes.items()
         for m in ms
         if mode != "task" or not (n % N_MULTIPLE or k % K_MULTIPLE)
+    ]
+    fp16 = operation._replace(activations="fp16", dtype="float16")
+    return cells + [
+        each._replace(operation=fp16)
+        for each in cells
+        if mode == "bf16" and each.shape.m < 512 and each.shape[1:] in (*_ALSO_FP16, *HELD_OUT)
     ]
 
 

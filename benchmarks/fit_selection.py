@@ -34,12 +34,14 @@ from mxfp4_mm.support.files import write_atomically
 
 # A variant is dropped if that slows the geometric mean of the model's choices by less than the
 # first, and no shape by more than the second.
-_MEAN_LOSS, _WORST_LOSS = 0.001, 0.06
-_IMAGINED_SHAPES = 1000
+_MEAN_LOSS, _WORST_LOSS = 0.0005, 0.03
+_IMAGINED_SHAPES = 3000
 # With few rows, registers decide what the model cannot see. A winner is kept if it gains so much.
-_FEW_ROWS, _LEAST_GAIN = 16, 0.03
+_FEW_ROWS, _LEAST_GAIN = 16, 0.02
 # Microseconds that are added for each launch, which stand for its cost on the host.
 _LAUNCH = 0.5
+# A model runs in a graph, so a cold call's time counts for less.
+_COLD_SHARE = 0.25
 # Errors beyond this share count less than their squares, and rates that nothing shows stay put.
 _USUAL_ERROR, _DAMPING = 0.05, 0.05
 
@@ -48,7 +50,7 @@ Winners = dict[tuple[int, ...], CudaConfig]
 
 
 def read_sweep(path: Path) -> tuple[Target, Times, Times]:
-    """The GPU, the means of cold and graph times, and the task's scored times."""
+    """The GPU, the weighted means of cold and graph times, and the task's scored times."""
     header, *records = map(json.loads, lzma.decompress(path.read_bytes()).splitlines())
     target = Target(torch.device("cuda"), header["gpu"], header["arch"], header["sms"])
     known = {(mode, repr(each)): each for mode in MODES for each in candidates_of(mode, target)}
@@ -60,8 +62,8 @@ def read_sweep(path: Path) -> tuple[Target, Times, Times]:
         problem = Problem(Shape(*map(record.get, "mnk")), target, settings, operation)
         config = known.get((mode_of(operation), record["config"]))
         if config and is_eligible(config, problem):
-            launches = len(config.builds(problem))
-            times[problem][config] = (record["cold"] + record["graph"]) / 2 + _LAUNCH * launches
+            time = _COLD_SHARE * record["cold"] + (1 - _COLD_SHARE) * record["graph"]
+            times[problem][config] = time + _LAUNCH * len(config.builds(problem))
             if is_benchmark(problem):
                 scored[problem][config] = record["cold"]
     return target, times, scored
@@ -162,7 +164,8 @@ def few_row_winners(times: Times, variants: Sequence[CudaConfig], rates: Rates) 
     """For the fitted matrices on which the model chooses badly among `variants`."""
     buckets = defaultdict(list)
     for problem, own in times.items():
-        if problem.shape.m <= _FEW_ROWS and not (is_held_out(problem) or problem.operation.grouped):
+        is_plain = problem.operation.dtype == "bfloat16" and not problem.operation.grouped
+        if problem.shape.m <= _FEW_ROWS and is_plain and not is_held_out(problem):
             buckets[_as_chosen(problem)].append(own)
     winners: Winners = {}
     for problem, cells in buckets.items():

@@ -40,9 +40,11 @@ MIXTURES = {
     "gpt-oss-20b": Mixture(32, 4, 2880, 2880, "swigluoai", has_bias=True),
     "Qwen3-30B-A3B": Mixture(128, 8, 2048, 768),
     "Mixtral-8x7B": Mixture(8, 2, 4096, 14336),
-    # No selection is fitted to these two. The last is one of eight ranks' slice.
+    # No rate is fitted to the rest. DeepSeek's is one of eight ranks' slice.
     "GLM-4.5-Air": Mixture(128, 8, 4096, 1408),
     "DeepSeek-V3/8": Mixture(256, 8, 7168, 256),
+    "OLMoE-1B-7B": Mixture(64, 8, 2048, 1024),
+    "Phi-3.5-MoE": Mixture(16, 2, 4096, 6400),
 }
 
 

@@ -39,7 +39,7 @@ def _eligible(problem: Problem) -> list[CudaConfig]:
     times = {each: each.estimate(problem, fit_for(target, mode).rates) for each in configs}
     limit = min(times.values(), default=0) * (1.45 if m <= 64 else 1.28 if m < 1000 else 1.17)
     near = sorted((each for each in configs if times[each] <= limit), key=times.__getitem__)
-    return near[: 22 if m < 1000 else 14]
+    return near[: 30 if m <= 64 else 22 if m < 1000 else 14]
 
 
 def _time_cell(
@@ -74,7 +74,7 @@ def _sweep_matrix(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
         (*each, 0) for each in (weight.shuffled if operation == TASK_OPERATION else weight.standard)
     ]
     for problem in problems:
-        x = random_rows(problem.shape.m, k)
+        x = random_rows(problem.shape.m, k).to(getattr(torch, operation.dtype))
         yield from _time_cell(
             problem, x, inputs, Expected(x, weight, operation.activations).require
         )

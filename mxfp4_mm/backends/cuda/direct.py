@@ -67,7 +67,8 @@ class DirectConfig(CudaConfig):
         held = self.tile_m * self.tile_n // (1 + is_shuffled)
         resident = max({64: 48, 128: 40, 256: 24}.get(held, 16) // self.warps, 1)
         rounds = math.ceil(waves / resident)
-        cycles = waves * k / self.split * issue / 1024 + rounds * loads * rates.direct_latency
+        waiting = loads * rates.direct_latency + rates.direct_seek * operation.grouped
+        cycles = waves * k / self.split * issue / 1024 + rounds * waiting
         summing = rounds * (rates.direct_sum / resident + rates.exchange * (self.split > 1))
         cycles *= 1 + rates.direct_lines / self.warps * (k % 256 > 0)
         prepares_x = operation.activations == "fp8"

@@ -20,6 +20,7 @@ class Rates(NamedTuple):
     first_launch: float  # microseconds
     further_launch: float  # microseconds
     memory: float  # terabytes a second
+    copying: float  # the same for a launch that prepares x
     blend: float  # the power of the norm that joins memory's time and the SMs'; 1 would add them
     # `direct.cu`, in cycles of one SM
     direct_decode: float  # for 1,024 weights
@@ -28,6 +29,7 @@ class Rates(NamedTuple):
     direct_x: float  # to load 1,024 values of x
     direct_quantize: float  # to round 1,024 values of x to MXFP4
     direct_latency: float  # of each round of loads
+    direct_seek: float  # to find a block's place in a stack, before its first loads
     direct_sum: float  # to add up the warps' sums, while one block's share of the SM reads nothing
     # The kernels with a ring of stages, in cycles of one SM
     multiply_16: float  # for 1,024 products
@@ -38,16 +40,20 @@ class Rates(NamedTuple):
     decode_8: float
     quantize: float  # to round 1,024 values of x to MXFP4
     load: float  # for 1,024 bytes from L2
+    first_stage: float  # for 1,024 bytes of it, while the consumers have nothing to do
     begin_tile: float  # to find a tile, and to fill and drain the tensor cores
     store: float  # for 1,024 results
     exchange: float  # to add up a tile whose K was split
+    sending: float  # for 1,024 of its results, if the parts are in different blocks
     share_tiles: float  # to wait for Stream-K's partial sums
     partials: float  # to write 1,024 of Stream-K's partial sums, and to read them again
     overlap: float  # the power of the norm that joins the parts of a stage
     # And as shares
-    shared_steps: float  # by which Stream-K's are slower if x fills L2, as tiles read it apart
+    stream_k: float  # by which a step is slower in a kernel that can share tiles
+    shared_steps: float  # and a shared one further if x fills L2, as tiles read it apart
     direct_lines: float  # by which one warp of `direct.cu` is slower if rows begin within a line
     packed_totals: float  # by which the tallest 8-bit tiles are slower; see consumer.cuh
+    fp16_in_order: float  # by which decoding in order is slower for fp16
     lone_warp_stall: float  # by which decoding is slower with one warp for each scheduler
     unaligned_scales: float  # by which a step is slower if 128 does not divide K
 
@@ -94,9 +100,9 @@ def microseconds(
     problem: Problem, rates: Rates, launches: int, prepares_x: bool, cycles: float, apart: float
 ) -> float:
     """The time of a call whose busiest SM takes `cycles`, and `apart` more with memory idle."""
-    (m, n, k), bytes_a_microsecond = problem.shape, rates.memory * 1e6
-    memory = (busy_groups(problem) * n * k * 17 / 32 + 2 * m * (k + n)) / bytes_a_microsecond
+    m, n, k = problem.shape
+    memory = (busy_groups(problem) * n * k * 17 / 32 + 2 * m * (k + n)) / (rates.memory * 1e6)
     busy = cycles / CYCLES_A_MICROSECOND
     before = rates.first_launch + (launches - 1) * rates.further_launch
-    copying = prepares_x * 4 * m * k / bytes_a_microsecond
+    copying = prepares_x * 4 * m * k / (rates.copying * 1e6)
     return before + copying + apart / CYCLES_A_MICROSECOND + _joined(rates.blend, busy, memory)

@@ -9,6 +9,8 @@ from mxfp4_mm.problem import Problem
 
 # Each part of a shared tile costs a write and a read of its sums, so it must be worth them.
 _LEAST_SHARED_K, _MOST_PARTS = 512, 16
+# On an H100, sharing a wave that is fuller than this was slower than leaving its tiles whole.
+_FULLEST_SHARED_WAVE = 0.75
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class StreamKConfig(TiledConfig):
         steps, shared = ceil_div(k, self.step), tiles % clusters
         least = max(ceil_div(_LEAST_SHARED_K, self.step), ceil_div(steps, _MOST_PARTS))
         share = max(ceil_div(shared * steps, clusters), least)
-        if not (shared and self._shares_tiles(k)) or share + least > steps:
+        most = min(steps - least, steps * _FULLEST_SHARED_WAVE)
+        if not (shared and self._shares_tiles(k)) or share > most:
             return super().schedule(tiles, clusters, k)
         busy = clusters if tiles > clusters else ceil_div(shared * steps, share)
         return Schedule(busy, tiles - shared, shared, share)

@@ -251,7 +251,9 @@ class TiledConfig(CudaConfig):
             tiles = model.row_tiles(problem, self.tile_m)
             tall = min(max(model.row_tiles(problem, short) - tiles, 0), tiles)
             rows = short + (self.tile_m - short) * tall / tiles
-        decode = rates.decode_reordered if self._is_prepared(problem) else rates.decode_in_order
+        is_fp16 = problem.operation.activations == "fp16"
+        in_order = rates.decode_in_order * (1 + rates.fp16_in_order * is_fp16)
+        decode = rates.decode_reordered if self._is_prepared(problem) else in_order
         converts = self._converters(problem) > 0
         x_bytes = self.tile_m * self.bits / 8 / self.multicast
         for_1024_k = model.ring_cycles(
@@ -265,6 +267,7 @@ class TiledConfig(CudaConfig):
         is_unaligned = _has_unaligned_scales(problem)
         is_packed = is_8 and self._sums > MOST_WHOLE_TOTALS
         slowing = rates.unaligned_scales * is_unaligned + rates.packed_totals * is_packed
+        slowing += rates.stream_k * self._shares_tiles(problem.shape.k)
         return self.step / 1024 * for_1024_k * (1 + slowing)
 
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
@@ -273,7 +276,9 @@ class TiledConfig(CudaConfig):
         schedule = self.schedule(blocks // self.cluster, self._resident(problem), k)
         waves = model.waves(problem, schedule.whole_tiles * self.cluster, self.cluster)
         cycles = waves * (rates.begin_tile + ceil_div(k, self.step * self.split) * step)
-        ends = waves * (results * rates.store + rates.exchange * self.exchanges)
+        for_results = rates.store + rates.sending * (self.split > 1)
+        ends = waves * (results * for_results + rates.exchange * self.exchanges)
+        ends += self._stage_bytes(16) / 1024 * rates.first_stage
         if schedule.shared_tiles:
             slots = (schedule.clusters + schedule.shared_tiles) / self._resident(problem)
             in_l2 = min(problem.shape.m * k * self.bits / 8 / _USEFUL_L2_BYTES, 1)

@@ -114,6 +114,11 @@ def test_stream_k_fills_the_gpu_where_k_is_long():
     assert StreamKConfig(96, 128).schedule(40, 132, 25600) == (132, 0, 40, 61)
 
 
+def test_stream_k_leaves_a_wave_that_is_nearly_full_whole():
+    shared = [StreamKConfig(144, 192).schedule(132 + more, 132, 6912)[2] for more in (90, 120)]
+    assert shared == [90, 0]
+
+
 def test_every_m_is_near_its_bucket_and_there_are_few():
     buckets = {m: choice_m(m, 0) for m in range(1, 16385)}
     assert all(m <= bucket <= m * 17 / 16 + 7 for m, bucket in buckets.items())

@@ -318,8 +318,8 @@ extern "C" __global__ void
 __launch_bounds__(THREADS, 1)
 #elif SHUFFLED && K <= 64 * SPLIT * WARPS && THREADS <= 256 && TILE_M * TILE_N <= 1024
 __launch_bounds__(THREADS, 2)
-#elif ACTIVATIONS == 3 /* FP16 */ && TILE_M == 8 && TILE_N == 64 && THREADS == 128
-__launch_bounds__(THREADS, 4)  // Left to itself, the assembler spills or fits only three.
+#elif ACTIVATIONS == 3 /* FP16 */ && TILE_M == 8 && TILE_N <= 64 && THREADS == 128
+__launch_bounds__(THREADS, 4)  // Left to itself, the assembler spills or fits too few.
 #elif GATE && TILE_N == 16 && THREADS <= 256
 __launch_bounds__(THREADS, 3)
 #else
