@@ -66,6 +66,13 @@ def test_a_winner_at_one_row_and_at_eight_serves_those_between(mode, arch, n, k)
     assert {best(product, m) for m in range(1, 9)} == {best(product, 8)}
 
 
+@pytest.mark.parametrize("n", [5760, 2880])
+def test_gpt_oss_gets_the_tiles_that_were_fastest_in_whole_layers(n):
+    product = product_of("grouped bf16", n, 2880, groups=32)
+    assert {best(product, 4 * tokens) for tokens in (1, 4, 8, 16, 32)} == {DirectConfig(8, 32, 8)}
+    assert {best(product, 4 * tokens).tile_n for tokens in (64, 128, 256)} == {128}
+
+
 def estimate(config, m, n, k, mode="bf16", **more):
     problem = product_of(mode, n, k, **more).problem(m)
     return config.estimate(problem, fit_for(H100, mode).rates)
