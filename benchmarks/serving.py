@@ -288,7 +288,7 @@ def main() -> None:
     add("models", nargs="*", default=[*MODELS], help=" or ".join(MODELS))
     add("--stock", nargs="+", default=STOCK, help="vLLM's backends to compare with")
     add("--fp8", action="store_true", help="FP8 activations on both sides")
-    add("--batches", nargs="+", type=int, default=[1, 8, 32, 128])
+    add("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32, 128])
     add("--prefill", type=int, default=2048, help="the longest prompt")
     add("--steps", type=int, default=48, help="timed steps of decoding")
     add("--rounds", type=int, default=3, help="each figure is the median of so many")
