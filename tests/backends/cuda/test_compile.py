@@ -69,6 +69,14 @@ def test_the_other_gpus_variants_compile_cleanly(arch, mode, k, gate):
     assert len(choosable(product)) > 3 and not complaints(choosable(product), product)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", GROUPED_MODES)
+def test_the_wide_tiles_of_a_stack_with_a_short_k_compile_cleanly(mode):
+    product = product_of(mode, 4096, 384)
+    configs = [config for config in choosable(product) if config.tile_n > 128]
+    assert configs and not complaints(configs, product)
+
+
 def test_a_stand_in_gets_the_older_gpus_ptx():
     builds = StreamKConfig(64, 128).builds(product_of("fp8", 16, 4096, arch="sm_80").problem())
     ptx = [compiler.compile_cubin(build)[0].decode() for build in builds]
