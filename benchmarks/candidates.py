@@ -99,9 +99,12 @@ _EIGHT_BITS = [
 ]
 _FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:3]), *_SHORT]
 # A short tile's loads, decoding and wgmma wait for each other, which sixteen warps hide best.
+# `_SHORT` has some such tiles already.
 _MANY_WARPS = [
-    *(kind(m, 256, step=256) for m in (16, 32) for kind in (TiledConfig, StreamKConfig)),
-    *(TiledConfig(m, 64, teams=4, split=s, step=512) for m in (16, 32) for s in (1, 2)),
+    *(TiledConfig(m, 256, step=256) for m in (16, 32)),
+    StreamKConfig(32, 256, step=256),
+    TiledConfig(16, 64, teams=4, step=512),
+    *(TiledConfig(32, 64, teams=4, split=s, step=512) for s in (1, 2)),
     *(TiledConfig(16, 128, teams=2, split=s, step=256) for s in (3, 4)),  # taller ones spill
     TiledConfig(48, 128, teams=2, step=256),
 ]
@@ -194,7 +197,7 @@ MODES = tuple(_HOPPER)
 
 def candidates_of(mode: str, target: Target) -> list[CudaConfig]:
     if target.capabilities.warpgroup_matrix:
-        return [*dict.fromkeys(_HOPPER[mode])]
+        return _HOPPER[mode]
     if mode == "task":
         return []
     return _MMA_GROUPED if "grouped" in mode else [*_MMA, *_MMA_WIDE * (mode != "mxfp4")]
