@@ -71,8 +71,9 @@ def test_the_other_gpus_variants_compile_cleanly(arch, mode, k, gate):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", GROUPED_MODES)
-def test_the_wide_tiles_of_a_stack_with_a_short_k_compile_cleanly(mode):
-    product = product_of(mode, 4096, 384)
+@pytest.mark.parametrize("gate", [None, *GATES], ids=["plain", "interleaved", "halves"])
+def test_the_wide_tiles_of_a_stack_with_a_short_k_compile_cleanly(mode, gate):
+    product = product_of(mode, 4096, 384, gate=gate)
     configs = [config for config in choosable(product) if config.tile_n > 128]
     assert configs and not complaints(configs, product)
 
