@@ -11,6 +11,7 @@ from mxfp4_mm.backends.checks import agrees
 from mxfp4_mm.backends.torch import experts as twins
 from mxfp4_mm.backends.triton.experts_kernels import (
     place_pairs_kernel,
+    route_pairs_kernel,
     spread_rows_kernel,
     sum_rows_kernel,
     swiglu_kernel,
@@ -74,7 +75,7 @@ class TritonSteps:
         if few := FEW_PAIRS * (pairs <= FEW_PAIRS):
             programs += ceil_div(experts, _CHOICES_AT_A_TIME)
         else:
-            operands = index, ends, places, pairs, None, experts, _PAIRS_AT_A_TIME
+            operands = index, ends, places, pairs, experts, _PAIRS_AT_A_TIME
             self._launch(place_pairs_kernel, experts + 1, *operands, warps=8)
         self._launch(
             *(spread_rows_kernel, programs, x, index, rows, ends, places, tokens, choices),
@@ -86,9 +87,9 @@ class TritonSteps:
         pairs = index.numel()
         routing = index.new_empty(experts + pairs, dtype=torch.int32)
         places = routing.new_empty(index.shape)
-        step, warps = (FEW_PAIRS, 2) if pairs <= FEW_PAIRS else (4 * FEW_PAIRS, 8)
+        step, warps = (FEW_PAIRS, 2) if pairs <= FEW_PAIRS else (8 * FEW_PAIRS, 16)
         operands = index, routing, places, pairs, index.shape[1], experts, step
-        self._launch(place_pairs_kernel, experts + 1, *operands, warps=warps)
+        self._launch(route_pairs_kernel, experts + 1, *operands, warps=warps)
         return routing, places
 
     def swiglu(

@@ -31,21 +31,17 @@ def _tl_row_and_columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.
     return tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * COLUMNS + tl.arange(0, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["pairs", "choices"])
+@triton.jit(do_not_specialize=["pairs"])
 def place_pairs_kernel(
     index_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     places_ptr: tl.tensor,
     pairs: tl.tensor,
-    choices: tl.tensor,
     EXPERTS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A stable counting sort. A program counts the pairs before its bin, then numbers its own.
-
-    Unless `choices` is None, the ends are followed by the token of each place.
-    """
+    """A stable counting sort. A program counts the pairs before its bin, then numbers its own."""
     _tl_follow_previous_kernel(OVERLAP)
     own, before = tl.program_id(0), tl.zeros((STEP,), tl.int32)
     for first in range(0, pairs, STEP):
@@ -56,21 +52,49 @@ def place_pairs_kernel(
     for first in range(0, pairs, STEP):
         pair = first + tl.arange(0, STEP)
         is_ours = (_tl_bins(index_ptr, pair, pairs, EXPERTS) == own) & (pair < pairs)
-        if choices is None:
-            tl.store(places_ptr + pair, end - 1 + tl.cumsum(is_ours.to(tl.int32), 0), is_ours)
-        else:
-            place = end - 1 + tl.cumsum(is_ours.to(tl.int32), 0)
-            tl.store(ends_ptr + EXPERTS + place, pair, is_ours)
+        tl.store(places_ptr + pair, end - 1 + tl.cumsum(is_ours.to(tl.int32), 0), is_ours)
         end += tl.sum(is_ours.to(tl.int32))
-    if choices is not None:  # The rest is slow, so it is done for the program's own pairs alone.
-        OWN_PAIRS: tl.constexpr = 256
-        tl.debug_barrier()
-        for first in range(start, end, OWN_PAIRS):
-            places = first + tl.arange(0, OWN_PAIRS)
-            found = tl.load(ends_ptr + EXPERTS + places, places < end, other=0)
-            tl.debug_barrier()  # since several warps may load one place
-            tl.store(places_ptr + found, places, places < end)
-            tl.store(ends_ptr + EXPERTS + places, found // choices, places < end)
+    tl.store(ends_ptr + own, end, own < EXPERTS)
+
+
+@triton.jit(do_not_specialize=["pairs", "choices"])
+def route_pairs_kernel(
+    index_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    pairs: tl.tensor,
+    choices: tl.tensor,
+    EXPERTS: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The same, but the ends are followed by the token of each place.
+
+    A bin's pairs are in the order of their remainders by STEP, so that threads meet only once.
+    """
+    _tl_follow_previous_kernel(OVERLAP)
+    own, lanes, steps = tl.program_id(0), tl.arange(0, STEP), tl.cdiv(pairs, STEP)
+    before, ours = tl.zeros((STEP,), tl.int32), tl.zeros((STEP,), tl.int32)
+    for step in range(own, own + steps):  # Programs begin apart, and fetch for each other.
+        pair = step % steps * STEP + lanes
+        bins = _tl_bins(index_ptr, pair, pairs, EXPERTS)
+        before += (bins < own).to(tl.int32)
+        ours += ((bins == own) & (pair < pairs)).to(tl.int32)
+    start = tl.sum(before)
+    end, place = start + tl.sum(ours), start + tl.cumsum(ours, 0) - ours
+    for first in range(0, pairs, STEP):
+        pair = first + lanes
+        is_ours = (_tl_bins(index_ptr, pair, pairs, EXPERTS) == own) & (pair < pairs)
+        tl.store(ends_ptr + EXPERTS + place, pair, is_ours)
+        place += is_ours.to(tl.int32)
+    OWN_PAIRS: tl.constexpr = 256  # The rest is slow, so it is done for the program's own alone.
+    tl.debug_barrier()
+    for first in range(start, end, OWN_PAIRS):
+        places = first + tl.arange(0, OWN_PAIRS)
+        found = tl.load(ends_ptr + EXPERTS + places, places < end, other=0)
+        tl.debug_barrier()  # since several warps may load one place
+        tl.store(places_ptr + found, places, places < end)
+        tl.store(ends_ptr + EXPERTS + places, found // choices, places < end)
     tl.store(ends_ptr + own, end, own < EXPERTS)
 
 

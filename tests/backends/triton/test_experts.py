@@ -59,10 +59,13 @@ def test_the_sort_is_stable_and_puts_strays_last(step, tokens, choices, experts,
     assert ends.dtype is places.dtype is torch.int32 and places.shape == index.shape
     assert ends.tolist() == [*itertools.accumulate(map(bins.count, range(experts)))]
     assert places.flatten()[order].tolist() == [*range(len(bins))]
-    assert torch.equal(rows, x[sources := [pair // choices for pair in order]])
+    assert torch.equal(rows, x[[pair // choices for pair in order]])
 
-    routing, same_places = step("route", index, experts)
-    assert routing.tolist() == ends.tolist() + sources and torch.equal(same_places, places)
+    routing, own_places = step("route", index, experts)
+    order = own_places.flatten().argsort().tolist()  # which need not be stable
+    assert own_places.flatten()[order].tolist() == [*range(len(bins))]
+    assert [bins[pair] for pair in order] == sorted(bins)
+    assert routing.tolist() == ends.tolist() + [pair // choices for pair in order]
 
 
 @pytest.mark.parametrize(
