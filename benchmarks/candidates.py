@@ -6,6 +6,7 @@ from dataclasses import replace
 from benchmarks.layers import HELD_OUT
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.direct import DirectConfig
+from mxfp4_mm.backends.cuda.heuristic import ANY_GATE
 from mxfp4_mm.backends.cuda.pipelined import PipelinedConfig
 from mxfp4_mm.backends.cuda.stream_k import StreamKConfig
 from mxfp4_mm.backends.cuda.tiled import TiledConfig
@@ -80,6 +81,7 @@ _SHORT: list[CudaConfig] = [
     *(StreamKConfig(m, n, step=256) for m in (16, 32) for n in (128, 192)),
     TiledConfig(32, 128, teams=2, step=256),
     StreamKConfig(16, 256, step=256),
+    *(StreamKConfig(m, 128, step=512) for m in (16, 32)),
     *(StreamKConfig(m, n) for m in (48, 64) for n in (128, 192)),
 ]
 _SIXTEEN_BITS = [
@@ -97,7 +99,7 @@ _EIGHT_BITS = [
     *(TiledConfig(m, 192, 8) for m in (64, 80)),
     *(StreamKConfig(m, 128, 8, step=256) for m in (32, 64)),
 ]
-_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:3]), *_SHORT]
+_FEW_ROWS = [*(DirectConfig(*fields) for fields in _DIRECT_STANDARD[:4]), *_SHORT]
 # A short tile's loads, decoding and wgmma wait for each other, which sixteen warps hide best.
 # `_SHORT` has some such tiles already.
 _MANY_WARPS = [
@@ -126,20 +128,20 @@ def _also_reordered(configs: Sequence[CudaConfig]) -> list[CudaConfig]:
     return [*configs, *(replace(each, reorders=True) for each in tiles)]
 
 
-# A stack has enough tiles without sharing K, and no registers left for the tallest ones.
+# A stack has enough tiles without sharing K, and gains nothing from taller ones.
 _GROUPED: list[CudaConfig] = [
     *(DirectConfig(*fields) for fields in ((8, 16, 8), (8, 32, 4), (8, 32, 8), (8, 64, 4))),
     *(TiledConfig(m, n, step=256) for m in (16, 24, 32, 48) for n in (128, 192)),
     *(TiledConfig(m, 256, step=256) for m in (16, 24, 32)),
-    *(TiledConfig(m, n) for m in (64, 80, 96, 144) for n in (128, 192)),
-    TiledConfig(128, 128),
-    *(TiledConfig(m, 128) for m in (160, 192, 256)),
-    TiledConfig(192, 128, multicast=2),
+    *(TiledConfig(m, 128, step=512) for m in (16, 24, 32)),
+    *(TiledConfig(m, n) for m in (64, 80, 96) for n in (128, 192)),
+    *(TiledConfig(m, n) for m, n in ((128, 128), (144, 192), (160, 128))),
 ]
 _GROUPED_FP8 = [
     *(TiledConfig(m, 128, 8, step=256) for m in (16, 24, 32, 48, 64, 80, 96, 128)),
     *(TiledConfig(m, 192, 8, step=256) for m in (16, 24, 32, 48, 64)),
     *(TiledConfig(m, 256, 8, step=256) for m in (16, 24)),
+    *(TiledConfig(m, 128, 8, step=512) for m in (16, 24, 32, 48)),
     *(TiledConfig(m, 128, 8) for m in (144, 160, 192)),
     TiledConfig(192, 128, 8, multicast=2),
 ]
@@ -165,7 +167,6 @@ _HOPPER: dict[str, list[CudaConfig]] = {
         *_finer_splits(range(64, 161, 16), 8),
     ],
     "mxfp4": [
-        DirectConfig(8, 32, 16),
         *_FEW_ROWS,
         *_SIXTEEN_BITS,
         *_short_tiles(16, 3),
@@ -247,7 +248,8 @@ _TALL = {
 }
 
 # N, K and the number of experts: of gpt-oss-20b, Qwen3-30B-A3B, Mixtral-8x7B and DeepSeek-V2-Lite,
-# and then of Qwen3-235B-A22B over four ranks and Qwen3-Next-80B over two.
+# and then of Qwen3-235B-A22B over four ranks and Qwen3-Next-80B over two. The first product of
+# each has a gate.
 _STACKS = (
     *((5760, 2880, 32), (2880, 2880, 32), (1536, 2048, 128), (2048, 768, 128)),
     *((28672, 4096, 8), (4096, 14336, 8), (2816, 2048, 64), (2048, 1408, 64)),
@@ -263,8 +265,9 @@ def cells_of(mode: str, target: Target) -> list[Problem]:
     if activations != mode:
         return [
             Problem(Shape(int(e * rows), n, k), target, settings, operation)
-            for n, k, e in _STACKS
-            for operation in [Operation(activations, False, e, "standard", grouped=True)]
+            for index, (n, k, e) in enumerate(_STACKS)
+            for gate in [None if index % 2 else ANY_GATE]
+            for operation in [Operation(activations, False, e, "standard", "bfloat16", True, gate)]
             for rows in _ROWS_AN_EXPERT
             if e * rows <= _MOST_STACKED_ROWS
         ]

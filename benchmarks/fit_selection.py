@@ -21,6 +21,7 @@ from benchmarks.candidates import MODES, candidates_of, is_benchmark, is_held_ou
 from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.direct import DirectConfig
 from mxfp4_mm.backends.cuda.heuristic import (
+    ANY_GATE,
     CONFIGS,
     choice_m,
     fit_for,
@@ -38,8 +39,6 @@ _MEAN_LOSS, _WORST_LOSS = 0.0005, 0.03
 _IMAGINED_SHAPES = 3000
 # With few rows, registers decide what the model cannot see. A winner is kept if it gains so much.
 _FEW_ROWS, _LEAST_GAIN = 16, 0.02
-# Microseconds that are added for each launch, which stand for its cost on the host.
-_LAUNCH = 0.5
 # A model runs in a graph, so a cold call's time counts for less.
 _COLD_SHARE = 0.25
 # Errors beyond this share count less than their squares, and rates that nothing shows stay put.
@@ -58,14 +57,15 @@ def read_sweep(path: Path) -> tuple[Target, Times, Times]:
     scored: Times = defaultdict(dict)
     settings = Settings()
     for record in records:
-        operation = Operation(**record.get("operation", {}))
+        gate = ANY_GATE if record.get("gated") else None
+        operation = Operation(**record.get("operation", {}), epilogue=gate)
         problem = Problem(Shape(*map(record.get, "mnk")), target, settings, operation)
         config = known.get((mode_of(operation), record["config"]))
         if config and is_eligible(config, problem):
-            time = _COLD_SHARE * record["cold"] + (1 - _COLD_SHARE) * record["graph"]
-            times[problem][config] = time + _LAUNCH * len(config.builds(problem))
+            cold, graph = record["cold"], record["graph"]
+            times[problem][config] = _COLD_SHARE * cold + (1 - _COLD_SHARE) * graph
             if is_benchmark(problem):
-                scored[problem][config] = record["cold"]
+                scored[problem][config] = cold
     return target, times, scored
 
 
@@ -88,6 +88,7 @@ def fit_rates(times: Times, start: Rates, rounds: int = 12) -> Rates:
     for _ in range(rounds):
         now, *nudged = errors(logs + nudge * np.eye(len(logs) + 1, len(logs), -1))
         slopes = (np.array(nudged) - now) / nudge
+        slopes[Rates._fields.index("memory")] = 0  # or `blend` would trade with it
         weights = np.maximum((best / measured) ** 6, 0.01) / np.hypot(1, now / _USUAL_ERROR)
         normal = slopes * weights @ slopes.T + _DAMPING * np.eye(len(logs))
         logs -= np.linalg.solve(normal, slopes * weights @ now).clip(-0.3, 0.3)
@@ -161,10 +162,10 @@ def choose_variants(
 
 
 def few_row_winners(times: Times, variants: Sequence[CudaConfig], rates: Rates) -> Winners:
-    """For the fitted matrices on which the model chooses badly among `variants`."""
+    """For the fitted weights on which the model chooses badly among `variants`."""
     buckets = defaultdict(list)
     for problem, own in times.items():
-        is_plain = problem.operation.dtype == "bfloat16" and not problem.operation.grouped
+        is_plain = problem.operation.dtype == "bfloat16"
         if problem.shape.m <= _FEW_ROWS and is_plain and not is_held_out(problem):
             buckets[_as_chosen(problem)].append(own)
     winners: Winners = {}

@@ -53,12 +53,17 @@ def require_close(result: torch.Tensor, expected: torch.Tensor, most: float, nam
 
 
 class Expected:
-    """Some rows of the product, in float32."""
+    """Some rows of the product in float32, or of `silu(gate) * up` of its halves if `gated`."""
 
-    def __init__(self, x: torch.Tensor, weight: Weight, activations: str) -> None:
+    def __init__(
+        self, x: torch.Tensor, weight: Weight, activations: str, gated: bool = False
+    ) -> None:
         self._rows, self._error = slice(None, None, len(x) // 61 + 1), _ERRORS[activations]
         rows = exact_activations(x[self._rows]) if activations == "mxfp4" else x[self._rows]
         self._product = rows.float() @ weight.values.float().T
+        if gated:  # which has the errors of both
+            gate, up = self._product.chunk(2, 1)
+            self._product, self._error = gate * gate.sigmoid() * up, 2 * self._error
 
     def require(self, result: torch.Tensor, name: str) -> None:
         require_close(result[self._rows], self._product, self._error, name)

@@ -19,6 +19,7 @@ from mxfp4_mm.backends.cuda.config import CudaConfig
 from mxfp4_mm.backends.cuda.driver import launcher, load_kernels
 from mxfp4_mm.backends.cuda.heuristic import fit_for, is_eligible, mode_of
 from mxfp4_mm.backends.cuda.model import ROUTING_SPREAD
+from mxfp4_mm.backends.torch.experts import route
 from mxfp4_mm.harness.timing import time_call
 from mxfp4_mm.problem import TASK_OPERATION, Problem
 from mxfp4_mm.runtime.machine import default_device, target_under
@@ -48,9 +49,10 @@ def _time_cell(
     """Every eligible candidate. `require` checks a result for the first of `inputs`."""
     m, n, k = problem.shape
     scratch, stream = torch.empty(2**26, device="cuda"), torch.cuda.current_stream().cuda_stream
-    out, is_long = x.new_empty(m, n), m * n * k > 5e10
+    is_gated, is_long = problem.operation.gathers, m * n * k > 5e10
+    out, tokens = x.new_empty(m, n // (1 + is_gated)), [len(x)] * is_gated
     addresses = [
-        (x.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr(), ends)
+        (x.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr(), ends, *tokens)
         for codes, scales, ends in inputs[: 3 if is_long else None]
     ]
     for config in _eligible(problem):
@@ -64,7 +66,8 @@ def _time_cell(
             cold = time_quickly_cold(calls[0], scratch, 1 if is_long else 5)
         require(out, f"{config!r} on {problem.label}")
         graph = time_in_graph(calls, 1 if is_long else 3)
-        yield problem.described() | {"config": repr(config), "cold": cold, "graph": graph}
+        times = {"config": repr(config), "cold": round(cold, 2), "graph": round(graph, 2)}
+        yield problem.described() | ({"gated": True} if is_gated else {}) | times
 
 
 def _sweep_matrix(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
@@ -80,26 +83,32 @@ def _sweep_matrix(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
         )
 
 
-def _random_counts(m: int, groups: int) -> torch.Tensor:
-    """The rows of each group, if tokens pick up to four groups of unequal popularity."""
-    picks = math.gcd(m, 4 if groups > 8 else 2)
+def _random_choices(m: int, groups: int) -> torch.Tensor:
+    """For each token, up to eight groups of unequal popularity."""
+    picks = math.gcd(m, 8 if groups > 32 else 4 if groups > 8 else 2)
     popularity = (torch.randn(groups, device="cuda") * ROUTING_SPREAD).exp()
-    chosen = torch.multinomial(popularity.expand(m // picks, groups), picks)
-    return torch.bincount(chosen.flatten(), minlength=groups)
+    return torch.multinomial(popularity.expand(m // picks, groups), picks)
 
 
 def _sweep_stack(problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
-    """Weight e is the first with its rows rolled by e. Each call of a graph has its own routing."""
+    """Weight e is the first with its rows rolled by e, within each half if it has a gate.
+
+    Each call of a graph has its own routing.
+    """
     (_, n, k), operation = problems[0].shape, problems[0].operation
-    groups = operation.groups
-    weight = random_weight(n, k, most_copies=1)
-    stack = [torch.stack([each.roll(e, 0) for e in range(groups)]) for each in weight.standard[0]]
+    groups, is_gated = operation.groups, operation.gathers
+    weight, width = random_weight(n, k, most_copies=1), n // (1 + is_gated)
+    parts = [each.unflatten(0, (-1, width)) for each in weight.standard[0]]
+    stack = [torch.stack([each.roll(e, 1) for e in range(groups)]) for each in parts]
     for problem in problems:
         m = problem.shape.m
-        x, counts = random_rows(m, k), [_random_counts(m, groups) for _ in range(8)]
-        routings = [each.cumsum(0).int() for each in counts[: 8 if m < groups else 3]]
-        expected = Expected(x, weight, operation.activations)
-        columns = (torch.arange(n, device="cuda") + torch.repeat_interleave(counts[0])[:, None]) % n
+        choices = [_random_choices(m, groups) for _ in range(8 if m < groups else 3)]
+        routings = [route(each, groups)[0] for each in choices]
+        x = random_rows(len(choices[0]) if is_gated else m, k)
+        rows = x[routings[0][groups:]] if is_gated else x
+        expected = Expected(rows, weight, operation.activations, is_gated)
+        shifts = choices[0].flatten().sort().values[:, None]
+        columns = (torch.arange(width, device="cuda") + shifts) % width
 
         def require(
             out: torch.Tensor, name: str, columns: Any = columns, of: Any = expected

@@ -11,8 +11,10 @@ from torch import nn
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.format import BLOCK, FP4_DTYPES, SCALE_DTYPES, byte_view, require_tensor
 from mxfp4_mm.layouts import ceil_div, unshuffle_padded
+from mxfp4_mm.ops import gated  # noqa: F401  (whose operator `precompile` serves)
 from mxfp4_mm.ops.linear import apply_linear
 from mxfp4_mm.problem import Problem, require_activations
+from mxfp4_mm.routing import Swiglu
 from mxfp4_mm.runtime.dispatch import precompile_problems
 from mxfp4_mm.runtime.operands import problem_of
 from mxfp4_mm.shapes import MAX_ELEMENTS
@@ -256,21 +258,37 @@ def autocast_input(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
 
 
+def _with_gate(problem: Problem, gate: Swiglu) -> Problem:
+    """It also runs the gate's own kernel, for the sizes at which a product cannot take it in."""
+    operation = problem.operation
+    if not isinstance(gate, Swiglu):
+        raise InputError(f"gate: expected a Swiglu or None, got {gate!r:.80}")
+    if operation.grouped or operation.layout != "standard" or problem.shape.n % 2:
+        raise InputError("gate: expected a matrix [2 I, K] in the standard layout")
+    dtype, device = getattr(torch, operation.dtype), problem.target.device
+    gate(torch.zeros(1, problem.shape.n, dtype=dtype, device=device))
+    return problem._replace(operation=operation._replace(epilogue=gate.epilogue))
+
+
 def precompile(
     what: nn.Module | MXFP4Weight | Iterable[nn.Module | MXFP4Weight],
     *,
     dtype: torch.dtype = torch.bfloat16,
     activations: str = "bf16",
     bias: bool = False,
+    gate: Swiglu | None = None,
 ) -> None:
     """Compile, in parallel, every kernel that these weights or a model's layers need at any M.
 
-    `dtype` is that of the inputs. A layer knows its own `activations` and `bias`.
+    `dtype` is that of the inputs. A layer knows its own `activations` and `bias`. With a `gate`,
+    a matrix is also made ready for the operator `gated_linear`.
     """
     problems: list[Problem] = []
     for each in [what] if isinstance(what, nn.Module | MXFP4Weight) else what:
         if isinstance(each, MXFP4Weight):
-            problems += [problem_of(each.codes, each.layout, activations, dtype, bias)]
+            problems += [own := problem_of(each.codes, each.layout, activations, dtype, bias)]
+            if gate is not None:
+                problems += [_with_gate(own, gate)]
         elif isinstance(each, nn.Module):
             layers: Any = each.modules()
             for layer in layers:

@@ -29,14 +29,18 @@ class Operation(NamedTuple):
     layout: str = "shuffled"  # of the weight, or "standard"
     dtype: str = "bfloat16"  # of x, the bias and the result, or "float16"
     grouped: bool = False  # whether the weight is a stack, which may be one of one
-    # A `Swiglu`'s fields, for the first product of a mixture. Only a family that `fuses` gets one.
-    # The result is then gated, x is not sorted, and `ends` goes on with the row of x for each row.
+    # The fields of a `Swiglu` that gates the result. Only a family that `fuses` gets one.
     epilogue: tuple[float, float | None, float, bool] | None = None
 
     @property
     def stacked(self) -> int:
         """The weights in a stack, or 0 for a matrix."""
         return self.groups * self.grouped
+
+    @property
+    def gathers(self) -> bool:
+        """Whether x is not sorted, and `ends` goes on with the row of x for each row."""
+        return self.grouped and self.epilogue is not None
 
     def described(self) -> dict[str, Any]:
         """For JSON. What is tuned or reported has no epilogue."""

@@ -102,7 +102,7 @@ def multiplies_rightly(problem: Problem, run: Run) -> bool:
     own_bias = bias if operation.bias else None
     table = torch_linear(operation.activations, x, codes, scales, own_bias)
     rest = [_repeated(bias, weights * n, device) if operation.bias else None, None]
-    if operation.epilogue:
+    if operation.gathers:
         rows = rows.flip(0)
         ends = torch.cat((ends, rows))
     rest += [ends.int().to(device) if operation.grouped else None]

@@ -110,8 +110,10 @@ def _own_kernel(problem: Problem, routes: Sequence[Route]) -> tuple[Family, Prob
         return None
     if FUSED.refusal(form):
         plan_strategy(name, form)  # which says why
+    if problem.operation.epilogue and fused_choice(form)[0].fuses:
+        form = problem
     family, config = fused_choice(form)
-    return family, problem if family.fuses and problem.operation.epilogue else form, config
+    return family, form, config
 
 
 def gated_run(problem: Problem, routes: Sequence[Route]) -> Run | None:

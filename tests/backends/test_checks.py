@@ -75,6 +75,14 @@ def test_the_trial_of_an_epilogue_sees_the_gate_and_the_gathering(gate):
     )
 
 
+def test_the_trial_of_a_matrixs_epilogue_sees_the_gate():
+    operation = Operation("bf16", True, layout="standard", epilogue=Swiglu().epilogue)
+    problem = Problem(Shape(19, 272, 1024), CPU, Settings(), operation)
+    for gate, is_right in ((Swiglu(), True), (Swiglu(interleaved=True), False)):
+        run = partial(lambda gate, *operands: gate(exact(operation, *operands)), gate)
+        assert multiplies_rightly(problem, run) == is_right
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(checks, "apart_from_captures", contextlib.nullcontext)

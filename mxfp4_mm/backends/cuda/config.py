@@ -51,6 +51,7 @@ class Build(NamedTuple):
     threads: int  # of a block
     shared_bytes: int
     arguments: Arguments
+    carveout: int = -1  # the percentage of an SM's most shared memory to ask for, if any
 
     @classmethod
     def of(cls, name: str, problem: Problem, arguments: Arguments, **macros: Any) -> "Build":
@@ -133,20 +134,22 @@ class CudaConfig(ABC):
         """x is prepared if a launch before has made it the 16-bit values to multiply."""
         operation, macros = problem.operation, x_macros(problem) | _gate_macros(problem)
         macros |= {"shuffled": operation.layout == "shuffled", "grouped": operation.grouped}
-        macros |= {"gather": operation.epilogue is not None}
+        macros |= {"gather": operation.gathers}
         macros |= {"aligned_n": problem.shape.n % 4 == 0, "half_out": macros["half_x"]}
         is_bf16 = is_prepared and operation.activations != "fp16"
         return macros | ({"activations": 0, "half_x": False} if is_bf16 else {})
 
-    def _wgmma_macros(self, short_m: int = 0) -> dict[str, str]:
+    def _wgmma_macros(self, heights: Sequence[int]) -> dict[str, str]:
         """See ptx/mma.cuh."""
         sums = self.tile_m // 2
         numbers = [f"%{i}" for i in range(sums + 5)]
         inputs = f"{{{','.join(numbers[sums:-1])}}},{numbers[-1]}"
+        cases = (
+            f'WGMMA({rows},"{{{",".join(numbers[: rows // 2])}}},{inputs}")' for rows in heights
+        )
         return {
             "sum_operands": ",".join(f"SUM({i})" for i in range(sums)),
-            "wgmma_operands": f"{{{','.join(numbers[:sums])}}},{inputs}",
-            "short_operands": f"{{{','.join(numbers[: short_m // 2])}}},{inputs}",
+            "wgmma_operands": " ".join(cases),
         }
 
     def _column_grid(self, n: int) -> tuple[int, int]:

@@ -12,6 +12,10 @@ from mxfp4_mm.layouts import ceil_div
 from mxfp4_mm.problem import Problem
 
 _ARGUMENTS = Arguments("pointer x codes scales bias out", "u32 m n", "Stack stack")
+# This is 64 KiB on Hopper. A dependent launch would keep the split of the kernel before it, and
+# with the little L1 that `tiled.cu` leaves, this one is a fifth slower. All variants ask for the
+# same, since an SM must drain to change it.
+_CARVEOUT = 28
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,11 @@ class DirectConfig(CudaConfig):
         held = self.tile_m * self.tile_n // (1 + is_shuffled)
         resident = max({64: 48, 128: 40, 256: 24}.get(held, 16) // self.warps, 1)
         rounds = math.ceil(waves / resident)
+        of_block = k / self.split * issue / 1024
         waiting = loads * rates.direct_latency + rates.direct_seek * operation.grouped
-        cycles = waves * k / self.split * issue / 1024 + rounds * waiting
+        cycles = waves * of_block + rounds * (waiting + of_block / self.warps * rates.direct_chain)
         summing = rounds * (rates.direct_sum / resident + rates.exchange * (self.split > 1))
-        cycles *= 1 + rates.direct_lines / self.warps * (k % 256 > 0)
+        cycles *= 1 + rates.direct_lines * self.tile_n / 32 / self.warps * (k % 128 > 0)
         prepares_x = operation.activations == "fp8"
         return model.microseconds(problem, rates, 1 + prepares_x, prepares_x, cycles, summing)
 
@@ -80,6 +85,8 @@ class DirectConfig(CudaConfig):
         macros |= self._format_macros(problem, is_prepared)
         macros |= {"threads": 32 * self.warps, "shared_bytes": self.shared_bytes}
         own = Build.of("direct", problem, _ARGUMENTS, **macros)
+        if problem.target.capabilities.warpgroup_matrix and problem.operation.layout == "standard":
+            own = own._replace(carveout=_CARVEOUT)
         return [quantizing_build(problem, panels=False)] * is_prepared + [own]
 
     def bind(self, problem: Problem, launches: Sequence[Launch]) -> Multiply:

@@ -62,12 +62,14 @@ def load_kernels(builds: Iterable[Build], device: int, cache_dir: str | None) ->
     use_context(device)
     driver = _driver()
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 
     def load(build: Build) -> None:
         use_context(device)
         module = checked(driver.cuModuleLoadData(cached_cubin(build, cache_dir)))
         function = checked(driver.cuModuleGetFunction(module, f"mxfp4_{build.name}".encode()))
         checked(driver.cuFuncSetAttribute(function, limit, build.shared_bytes))
+        checked(driver.cuFuncSetAttribute(function, carveout, build.carveout))
         _FUNCTIONS[build, device] = function
 
     # NVRTC, and the driver where it translates PTX, run without the interpreter's lock.

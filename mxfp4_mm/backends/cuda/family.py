@@ -58,6 +58,7 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
     if reason := config.refusal(problem):
         raise UnsupportedError(f"{config!r} cannot run: {reason}")
     (_, n, k), target, builds = problem.shape, problem.target, config.builds(problem)
+    n //= 2 if problem.operation.epilogue else 1  # the columns of the result
     device, dtype, strides = target.device.index, getattr(torch, problem.operation.dtype), (n, 1)
     load_kernels(builds, device, problem.settings.cache_dir)
     multiply = config.bind(problem, [launcher(build, target) for build in builds])
@@ -79,9 +80,9 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
         multiply(current_stream_handle(device), m, x.data_ptr(), *weight, out.data_ptr(), at_ends)
         return out
 
-    def run_gated(x: Any, codes: Any, scales: Any, bias: Any, out: None, ends: Any) -> Tensor:
+    def run_gathering(x: Any, codes: Any, scales: Any, bias: Any, out: None, ends: Any) -> Tensor:
         m = len(ends) - problem.operation.groups
-        y = allocate_on_gpu((m, n // 2), (n // 2, 1), dtype)
+        y = allocate_on_gpu((m, n), strides, dtype)
         use_context(device)
         weight = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr()
         stream = current_stream_handle(device)
@@ -89,7 +90,7 @@ def bind_unchecked(problem: Problem, config: CudaConfig) -> Run:
         return y
 
     run.takes_any_rank = True  # type: ignore[attr-defined]
-    return run_gated if problem.operation.epilogue else run
+    return run_gathering if problem.operation.gathers else run
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,7 +98,7 @@ def _bind(problem: Problem, config: CudaConfig) -> tuple[str, Run]:
     (_, n, k), operation, run = problem.shape, problem.operation, bind_unchecked(problem, config)
     # M, a bias and the size of a stack are not compiled in. Nor is N, but for its remainder by 4
     # and for the way in which x is gathered.
-    most_n = (MOST_GATHERED_N if operation.epilogue else 256) + 16 + n % 4
+    most_n = (MOST_GATHERED_N if operation.gathers else 256) + 16 + n % 4
     own = operation._replace(groups=min(operation.groups, 2), bias=operation.layout == "standard")
     small = problem._replace(shape=Shape(config.tile_m + 3, min(n, most_n), k), operation=own)
     paths = [cache_path(build, problem.settings.cache_dir) for build in config.builds(problem)]

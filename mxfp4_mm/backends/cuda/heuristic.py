@@ -30,10 +30,8 @@ TUNED_FOLDER = Path(__file__).with_name("tuned")
 _LARGEST_BUCKET, _LARGEST_GROUP = 16384, 2048
 # For a shape that none of the variants is eligible for.
 _ANY = TiledConfig(128, 128)
-# With more values of a stack's x, whole layers ran up to 20% faster on `tiled.cu`.
-_MOST_DIRECT_X = 2**20
-# With a longer K, short tiles of more than 128 columns made whole layers up to 10% slower.
-_MOST_WIDE_K = 512
+# A gate's fields do not change the time, so this stands for any.
+ANY_GATE = 1.0, None, 0.0, False
 
 
 class Fit(NamedTuple):
@@ -79,16 +77,6 @@ def for_k(config: CudaConfig, k: int) -> Any:
     return config.for_k(k)
 
 
-def _slows_experts(config: CudaConfig, problem: Problem) -> bool:
-    """What whole layers showed on an H100, and the model of one product does not."""
-    m, _, k = problem.shape
-    is_hopper = problem.target.capabilities.warpgroup_matrix
-    if isinstance(config, DirectConfig):
-        # Where rows begin within 64 bytes, four warps were up to 20% slower than eight.
-        return m * k > _MOST_DIRECT_X or (is_hopper and config.warps == 4 and k % 128 > 0)
-    return is_hopper and config.tile_m <= 64 and config.tile_n > 128 and k > _MOST_WIDE_K
-
-
 def is_eligible(config: CudaConfig, problem: Problem) -> bool:
     """Whether `config` may be chosen. The model is checked only where it may."""
     (m, n, k), groups = problem.shape, problem.operation.stacked
@@ -96,8 +84,6 @@ def is_eligible(config: CudaConfig, problem: Problem) -> bool:
         return False
     most_waves = 2 if config.split == 2 else 1  # since splitting K only helps to fill the SMs
     if config.split > 1 and config.blocks(problem) > most_waves * problem.target.compute_units:
-        return False
-    if groups and _slows_experts(config, problem):
         return False
     if groups:
         rows = m / busy_groups(problem)
@@ -117,5 +103,5 @@ def _ranked(problem: Problem) -> list[CudaConfig]:
 
 def ranked_configs(problem: Problem) -> list[CudaConfig]:
     """The variants that may run `problem`, the most promising first."""
-    m, plain = problem.shape.m, problem.operation._replace(epilogue=None)
-    return _ranked(problem.at(choice_m(m, plain.stacked))._replace(operation=plain))
+    own = problem.operation._replace(epilogue=ANY_GATE if problem.operation.gathers else None)
+    return _ranked(problem.at(choice_m(problem.shape.m, own.stacked))._replace(operation=own))

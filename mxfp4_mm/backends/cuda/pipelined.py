@@ -120,7 +120,7 @@ class PipelinedConfig(CudaConfig):
     def builds(self, problem: Problem) -> list[Build]:
         if not self.round_warps:
             return self.as_tiled().builds(problem)
-        k, macros = problem.shape.k, vars(self) | self._wgmma_macros()
+        k, macros = problem.shape.k, vars(self) | self._wgmma_macros([self.tile_m])
         macros |= {"quantize_warps": macros.pop("round_warps"), "stages": macros.pop("slots")}
         macros |= {"threads": self.threads(k), "shared_bytes": self.shared_bytes}
         macros |= self._format_macros(problem, is_prepared=False)

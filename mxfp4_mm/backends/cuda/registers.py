@@ -38,5 +38,7 @@ def share_registers(
     batch = 2 if has_tma and slabs == 1 and needed(2) <= max(equal, raised) else 1
     if needed(batch) + 8 * shares_tiles <= equal or raised <= equal or (converters and warps % 4):
         raised = others = 0
+    if is_stack and promotes and slabs == 1 and sums <= MOST_WHOLE_TOTALS:
+        batch = 2  # which halves the branches on a tile's height, for eight more registers
     shares = {"batch": batch, "consumer_registers": raised, "producer_registers": others}
     return {"threads": 32 * (4 * groups if raised else warps), **roles, **shares}

@@ -26,10 +26,17 @@ _ARGUMENTS = Arguments(
 )
 _PLAIN_MACROS = ("tile_m", "tile_n", "slabs", "teams", "split", "multicast", "bits", "step")
 _MAX_STAGES, _USEFUL_L2_BYTES = 16, 25e6  # each half of L2 keeps its own copy
+# With more codes on their way to each SM, short tiles were up to 20% slower on an H100. A block
+# keeps the room of a full ring all the same, or two could share an SM while another is idle.
+_MOST_CODE_BYTES = 80 * 1024
+# Each height of a tile adds a branch to the main loop. In a tile of under 64 rows of 16 bits, or
+# 128 of 8, that costs more than it saves, since decoding sets the pace.
+_MOST_HEIGHTS, _LEAST_VARIED_BITS = 4, 64 * 16
 _SOURCE_BYTES, _QUEUE_BYTES = 1024, 512  # see tiled/geometry.cuh
 # Threads are slower than TMA, and copy x once for each column of tiles, while a sorted copy of x
 # also gets the cheaper decoding. So they gather only up to this N, or short 8-bit tiles.
 MOST_GATHERED_N, _MOST_GATHERED_ROWS = 768, 96
+_USUAL_CHOICES = 6  # of experts for each token, whose row is quantized once if it is gathered
 
 
 class Schedule(NamedTuple):
@@ -120,12 +127,21 @@ class TiledConfig(CudaConfig):
         stages = min(_MAX_STAGES, (room - others) // stage)
         return stages, stages * stage + others
 
+    @property
+    def _partial_bytes(self) -> int:
+        """Of the sums that are exchanged, through the stages."""
+        rows = round_up(self.tile_m, 8 * self.split)
+        return self.exchanges * self.teams * rows * self.tile_n * 4
+
+    def _useful_stages(self) -> int:
+        for_codes = _MOST_CODE_BYTES // (self.tile_n * self.step // 2)
+        return max(for_codes, 3, ceil_div(self._partial_bytes, self._stage_bytes(16)))
+
     def _lack_of_room(self, room: int) -> str | None:
         stages = self.ring(scale_pitch=20, room=room)[0]
-        partials = self.teams * round_up(self.tile_m, 8 * self.split) * self.tile_n * 4
         if stages < 2:
             return "a tile that fits shared memory"
-        is_short = self.exchanges and partials > stages * self._stage_bytes(16)
+        is_short = self._partial_bytes > stages * self._stage_bytes(16)
         return "stages that can hold the partial sums" if is_short else None
 
     def refusal(self, problem: Problem) -> str | None:
@@ -145,6 +161,8 @@ class TiledConfig(CudaConfig):
         is_full = self.consumer_warps > 8 and self.tile_m > 128
         is_tight = (self.split > 1 and self.tile_n > 128) or (self.split > 2 and self.tile_m > 128)
         is_fp16 = problem.operation.activations == "fp16"
+        if self.tile_n > 128 and self._gathers_x(problem):
+            return True
         return (is_full and is_fp16) or (is_tight and _has_unaligned_scales(problem))
 
     def _widened(self, problem: Problem) -> "TiledConfig | None":
@@ -160,7 +178,10 @@ class TiledConfig(CudaConfig):
         is_short = self.bits == 8 and self.tile_m <= _MOST_GATHERED_ROWS
         is_large = problem.shape.n > MOST_GATHERED_N and not is_short
         is_unable = self.multicast > 1 or self.tile_m > 160  # which has no registers to spare
-        return problem.operation.epilogue is not None and (self.reorders or is_large or is_unable)
+        return problem.operation.gathers and (self.reorders or is_large or is_unable)
+
+    def _gathers_x(self, problem: Problem) -> bool:
+        return problem.operation.gathers and not self._sorts_x(problem)
 
     def _is_prepared(self, problem: Problem) -> bool:
         """Whether `quantize_a.cu` first writes the 16-bit values to multiply, reordered."""
@@ -176,10 +197,11 @@ class TiledConfig(CudaConfig):
     def _stack_bytes(self, problem: Problem) -> int:
         return (_SOURCE_BYTES + _QUEUE_BYTES) * problem.operation.grouped
 
-    def _short_m(self, problem: Problem) -> int:
-        """A group's last tile may have few rows. Under 64, decoding sets the pace anyway."""
-        is_useful = problem.operation.grouped and self.tile_m >= 64 and not self.exchanges
-        return self.tile_m // 32 * 16 * is_useful
+    def _heights(self, problem: Problem) -> range:
+        """The rows that a tile can multiply, from the most down, since a group's last has fewer."""
+        is_useful = problem.operation.grouped and self.tile_m * self.bits >= _LEAST_VARIED_BITS
+        heights = range(self.tile_m, min(self.tile_m, 32) - 1, -32)
+        return heights[: _MOST_HEIGHTS if is_useful and not self.exchanges else 1]
 
     def builds(self, problem: Problem) -> list[Build]:
         if widened := self._widened(problem):
@@ -190,8 +212,8 @@ class TiledConfig(CudaConfig):
         scale_pitch = 20 if _has_unaligned_scales(problem) else 16
         stack_bytes, sorts = self._stack_bytes(problem), self._sorts_x(problem)
         stages, ring_bytes = self.ring(scale_pitch, gpu.shared_bytes - stack_bytes)
-        gathers = operation.epilogue is not None and not sorts
-        shares_tiles = self._shares_tiles(problem.shape.k)
+        gathers = self._gathers_x(problem)
+        shares_tiles, heights = self._shares_tiles(problem.shape.k), self._heights(problem)
         registers = share_registers(
             problem, self.consumer_warps, self.slabs, self._sums, promotes=self.bits == 8,
             gathers=gathers, converters=self._converters(problem), exchanges=self.exchanges,
@@ -204,15 +226,16 @@ class TiledConfig(CudaConfig):
             **{name: value for name, value in vars(self).items() if name in _PLAIN_MACROS},
             shared_bytes=ring_bytes + stack_bytes,
             gathers_x=gathers,
-            stages=stages,
+            stages=min(stages, self._useful_stages()) if gpu.warpgroup_matrix else stages,
             ragged_k=ragged,
             unaligned_scales=_has_unaligned_scales(problem),
             reordered_x=is_prepared,
-            short_m=self._short_m(problem),
+            least_m=heights[-1],
+            height_step=-heights.step,
             stream_k=shares_tiles,
             **registers,
             **self._format_macros(problem, is_prepared),
-            **(self._wgmma_macros(self._short_m(problem)) if gpu.warpgroup_matrix else {}),
+            **(self._wgmma_macros(heights) if gpu.warpgroup_matrix else {}),
         )
         adding = own._replace(name="stream_k", threads=32 * self.consumer_warps, shared_bytes=0)
         first = [quantizing_build(problem, True, self.bits, sorts)] * (
@@ -227,7 +250,7 @@ class TiledConfig(CudaConfig):
             return TensorMap((128, k // 16, n // 16), (128, 8 * k), (128, 8, self.tile_n // 16))
         groups, gate = problem.operation.stacked, problem.operation.epilogue
         if gate and not gate[-1]:  # A box takes rows from the two halves in turn.
-            shape = k // 2, 2, groups * n - n // 2
+            shape = k // 2, 2, max(groups, 1) * n - n // 2
             return TensorMap(shape, (n * k // 4, k // 2), (64, 2, self.tile_n // 2))
         if groups:
             return TensorMap((k // 2, n, groups), (k // 2, n * k // 2), (64, self.tile_n, 1))
@@ -245,12 +268,7 @@ class TiledConfig(CudaConfig):
         return Schedule(tiles if self.exchanges else min(tiles, clusters), tiles)
 
     def _step_cycles(self, problem: Problem, rates: model.Rates) -> float:
-        is_8, rows = self.bits == 8, float(self.tile_m)
-        if short := self._short_m(problem):
-            # Cutting the groups at that height would make one more tile of each tall one.
-            tiles = model.row_tiles(problem, self.tile_m)
-            tall = min(max(model.row_tiles(problem, short) - tiles, 0), tiles)
-            rows = short + (self.tile_m - short) * tall / tiles
+        is_8, rows = self.bits == 8, model.mean_height(problem, self._heights(problem))
         is_fp16 = problem.operation.activations == "fp16"
         in_order = rates.decode_in_order * (1 + rates.fp16_in_order * is_fp16)
         decode = rates.decode_reordered if self._is_prepared(problem) else in_order
@@ -267,8 +285,10 @@ class TiledConfig(CudaConfig):
         is_unaligned = _has_unaligned_scales(problem)
         is_packed = is_8 and self._sums > MOST_WHOLE_TOTALS
         slowing = rates.unaligned_scales * is_unaligned + rates.packed_totals * is_packed
+        slowing += rates.shorter * (self.tile_m - rows) / 32 * is_8
         slowing += rates.stream_k * self._shares_tiles(problem.shape.k)
-        return self.step / 1024 * for_1024_k * (1 + slowing)
+        gathering = rows * rates.gather * self._gathers_x(problem)
+        return model.joined(4, self.step / 1024 * for_1024_k * (1 + slowing), gathering)
 
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
         blocks, k = self.blocks(problem), problem.shape.k
@@ -286,7 +306,8 @@ class TiledConfig(CudaConfig):
             ends += rates.share_tiles + slots * results * rates.partials
         prepares_x = self.bits == 8 or self._is_prepared(problem)
         launches = 1 + prepares_x + (schedule.shared_tiles > 0)
-        return model.microseconds(problem, rates, launches, prepares_x, cycles, ends)
+        copies = prepares_x / (_USUAL_CHOICES if self._gathers_x(problem) else 1)
+        return model.microseconds(problem, rates, launches, copies, cycles, ends, self.step)
 
     def _resident(self, problem: Problem) -> int:
         """The clusters that run at once.
@@ -295,7 +316,7 @@ class TiledConfig(CudaConfig):
         clusters all the short ones.
         """
         clusters = max(problem.target.compute_units // self.cluster, 1)
-        while self._short_m(problem) and math.gcd(clusters, 6) > 1:
+        while len(self._heights(problem)) > 1 and math.gcd(clusters, 6) > 1:
             clusters -= 1
         return clusters
 

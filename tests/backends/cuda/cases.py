@@ -67,7 +67,7 @@ def product_of(mode: str, n: int, k: int, half: bool = False, groups: int = 5, *
 
 def choosable(product: Product) -> list[CudaConfig]:
     """The variants that the selection may choose at this K, for some M."""
-    small, groups = product._replace(n=16), max(product.groups, 1)
+    small, groups = product._replace(n=product.n if product.groups else 16), max(product.groups, 1)
     return [c for c in variants_of(product) if is_eligible(c, small.problem(c.tile_m * groups))]
 
 
@@ -94,15 +94,15 @@ class Case(NamedTuple):
         return self.codes, self.scales
 
     def run(self, config: CudaConfig, sources: torch.Tensor | None = None) -> torch.Tensor:
-        """A product with a gate takes the row of x for each of its rows from `sources`."""
-        m, n, ends = len(self.x), self.product.n, self.ends
-        if self.product.gate:
-            m, n, ends = len(sources), n // 2, torch.cat((ends, sources.int()))
+        """A stack with a gate takes the row of x for each of its rows from `sources`."""
+        m, n, ends = len(self.x), self.product.n // (2 if self.product.gate else 1), self.ends
+        if sources is not None:
+            m, ends = len(sources), torch.cat((ends, sources.int()))
         out = self.x.new_full((m, n), torch.nan).cuda()
         given = self.x, *self.weight(), self.bias, out, ends
         operands = [None if each is None else each.cuda() for each in given]
         addresses = [0 if each is None else each.data_ptr() for each in operands]
-        tokens = [len(self.x)] if self.product.gate else []
+        tokens = [] if sources is None else [len(self.x)]
         multiply = bind_multiply(config, self.product)
         multiply(torch.cuda.current_stream().cuda_stream, m, *addresses, *tokens)
         return out.to(self.x.device)

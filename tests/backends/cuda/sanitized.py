@@ -45,6 +45,9 @@ def run_gates() -> None:
             case = random_case(product_of(mode, n, k, gate=gate, arch=arch), 20, device="cpu")
             case.scales[-1, -1, -1], case.ends[-1] = 90, 77
             case.run(config, torch.arange(80) % 20)
+    for config in (DirectConfig(8, 32, 8), TiledConfig(32, 64, teams=2, split=2, step=256)):
+        for gate, n in zip(GATES * 2, (6, 6, 134, 134), strict=True):
+            random_case(product_of("bf16", n, 544, gate=gate), 20, device="cpu").run(config)
 
 
 def run_stacks(mode: str) -> None:

@@ -43,10 +43,20 @@ def test_every_variant_compiles_cleanly(mode, n, k, half):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", GROUPED_MODES)
-@pytest.mark.parametrize(("k", "gate"), [*zip((2880, 2048), GATES, strict=True)])
-def test_every_variant_compiles_cleanly_with_a_gate(mode, k, gate):
-    product = product_of(mode, 4096, k, gate=gate)
+@pytest.mark.parametrize(
+    ("mode", "n", "k", "gate"),
+    [
+        *((mode, 4096, 4096, GATES[1]) for mode in ("bf16", "fp8")),
+        *(
+            (mode, *sizes)
+            for mode in GROUPED_MODES
+            for sizes in ((4096, 2880, GATES[0]), (4096, 2048, GATES[1]), (512, 2048, GATES[1]))
+        ),
+    ],
+    ids=str,
+)
+def test_every_variant_compiles_cleanly_with_a_gate(mode, n, k, gate):
+    product = product_of(mode, n, k, gate=gate)
     assert not complaints(choosable(product), product)
 
 
@@ -67,15 +77,6 @@ def test_every_variant_compiles_cleanly_with_a_gate(mode, k, gate):
 def test_the_other_gpus_variants_compile_cleanly(arch, mode, k, gate):
     product = product_of(mode, 4096, k, gate=gate, arch=arch)
     assert len(choosable(product)) > 3 and not complaints(choosable(product), product)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", GROUPED_MODES)
-@pytest.mark.parametrize("gate", [None, *GATES], ids=["plain", "interleaved", "halves"])
-def test_the_wide_tiles_of_a_stack_with_a_short_k_compile_cleanly(mode, gate):
-    product = product_of(mode, 4096, 384, gate=gate)
-    configs = [config for config in choosable(product) if config.tile_n > 128]
-    assert configs and not complaints(configs, product)
 
 
 def test_a_stand_in_gets_the_older_gpus_ptx():

@@ -93,12 +93,14 @@ def test_what_is_unused_changes_no_result():
 
 
 @pytest.mark.parametrize(
-    ("mode", "config"), [*KINDS[3:], ("grouped bf16", TiledConfig(96, 128))], ids=str
+    ("mode", "config"),
+    [*KINDS[3:], ("grouped bf16", TiledConfig(96, 128)), ("grouped fp16", TiledConfig(80, 128))],
+    ids=str,
 )
-def test_tiles_on_both_sides_of_the_short_height(mode, config):
-    short = config.tile_m // 32 * 16
-    counts = torch.tensor([short, short + 1, config.tile_m + short, config.tile_m + short + 1, 1])
-    case = random_case(product_of(mode, 132, 672, sms=2), int(counts.sum()))
+def test_tiles_on_both_sides_of_each_height(mode, config):
+    sizes = range(16, 2 * config.tile_m, 16)
+    counts = torch.tensor([size + more for size in sizes for more in (0, 1)])
+    case = random_case(product_of(mode, 132, 672, groups=len(counts), sms=2), int(counts.sum()))
     case = with_ends(case, counts.cumsum(0).tolist())
     case.assert_right(case.run(config))
 

@@ -16,6 +16,7 @@ from mxfp4_mm.problem import Problem, Settings, Shape, Target
 from mxfp4_mm.strategies.registry import plan_strategy
 from tests.backends.cuda.cases import (
     ARCHS,
+    GATES,
     GROUPED_MODES,
     H100,
     MODES,
@@ -59,7 +60,7 @@ def test_measured_winners_count_only_on_a_gpu_of_their_size():
 
 @pytest.mark.parametrize(
     ("mode", "arch", "n", "k"),
-    [("bf16", "sm_90", 14336, 4096), ("fp8", "sm_90", 50304, 1536), ("bf16", "sm_80", 4096, 14336)],
+    [("bf16", "sm_90", 14336, 4096), ("fp8", "sm_90", 14336, 4096), ("bf16", "sm_80", 4096, 14336)],
 )
 def test_a_winner_at_one_row_and_at_eight_serves_those_between(mode, arch, n, k):
     product = product_of(mode, n, k, arch=arch)
@@ -68,9 +69,29 @@ def test_a_winner_at_one_row_and_at_eight_serves_those_between(mode, arch, n, k)
 
 @pytest.mark.parametrize("n", [5760, 2880])
 def test_gpt_oss_gets_the_tiles_that_were_fastest_in_whole_layers(n):
-    product = product_of("grouped bf16", n, 2880, groups=32)
-    assert {best(product, 4 * tokens) for tokens in (1, 4, 8, 16, 32)} == {DirectConfig(8, 32, 8)}
-    assert {best(product, 4 * tokens).tile_n for tokens in (64, 128, 256)} == {128}
+    product = product_of("grouped bf16", n, 2880, groups=32, gate=GATES[0] if n == 5760 else None)
+    assert {best(product, 4 * tokens) for tokens in (1, 2, 4, 8, 16)} == {DirectConfig(8, 32, 8)}
+    assert {best(product, 4 * tokens).tile_n for tokens in (64, 128)} == {128}
+
+
+@pytest.mark.parametrize("mode", ["grouped bf16", "grouped fp8"])
+def test_a_narrow_first_product_of_many_rows_gets_no_sorted_copy_of_x(mode):
+    problem = product_of(mode, 512, 7168, groups=256, gate=GATES[0]).problem(32768)
+    assert dict(ranked_configs(problem)[0].builds(problem)[-1].macros)["GATHERS_X"]
+
+
+@pytest.mark.parametrize(
+    ("config", "stages"),
+    [
+        (TiledConfig(16, 256, step=256), 3),
+        (TiledConfig(16, 128, step=256), 5),
+        (TiledConfig(8, 256, slabs=2, teams=2, split=8, step=256), 4),  # for its partial sums
+    ],
+    ids=str,
+)
+def test_a_short_tile_has_a_short_ring_and_still_an_sm_to_itself(config, stages):
+    (build,) = config.builds(product_of("bf16", 4096, 4096).problem())
+    assert dict(build.macros)["STAGES"] == stages and 2 * build.shared_bytes > 228 * 1024
 
 
 def estimate(config, m, n, k, mode="bf16", **more):

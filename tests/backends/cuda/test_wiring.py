@@ -130,13 +130,22 @@ def test_the_experts_first_product_gathers_and_gates(
     assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
 
 
+@pytest.mark.parametrize("rows", [(2,), (3, 100)])
+def test_a_matrixs_gate_is_in_its_kernel_which_gathers_nothing(launches, rows):
+    x, gate = torch.empty(*rows, K, dtype=torch.bfloat16), (1.0, None, 0.0, False)
+    y = torch.ops.mxfp4_mm.gated_linear(x, ONE.codes, ONE.scales, None, "bf16", *gate)
+    ((_, macros, fields),) = launches
+    assert (macros["GATE"], macros["GATHER"], y.shape) == (2, 0, (*rows, N // 2))
+    assert (fields["m"], fields["n"], fields["out"]) == (x.numel() // K, N, y.data_ptr())
+
+
 def test_no_block_is_left_with_only_the_short_tiles_of_even_groups(launches):
     """Blocks take tiles in turn, and groups of one size have theirs in one pattern."""
     ends = torch.tensor([2048, 4096, 6144], dtype=torch.int32)
     grouped_linear(torch.empty(6144, K, dtype=torch.bfloat16), STACK, ends)
     _, macros, fields = launches[-1]
     clusters = fields["grid"][0] // macros["MULTICAST"]
-    assert fields["grid"][0] > 128 and macros["SHORT_M"]
+    assert fields["grid"][0] > 128 and macros["LEAST_M"] < macros["TILE_M"]
     for height in (2, 3, 4):
         assert {turn * clusters % height for turn in range(height)} == {*range(height)}
 

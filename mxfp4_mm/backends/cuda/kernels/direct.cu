@@ -261,10 +261,12 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 // Bring the start of the tile's rows, and their scales, into L2 while the previous kernel ends.
 DEVICE void prefetch_weights(const Arguments& args, u32 first_column) {
   const u32 rows = SHORT_N ? args.n : TILE_N, i = threadIdx.x;
-  const u64 first_block = u64(first_column) * BLOCKS;
+  const u64 first_block = u64(stored_row(first_column, args.n)) * BLOCKS;
   if (const u32 row = i / PREFETCH_LINES, at = i % PREFETCH_LINES * 128; row < rows && at < K / 2)
-    prefetch_l2(args.codes + first_block * 16 + (row * (K / 2) + at));
-  if (i * 64 < rows * BLOCKS) prefetch_l2(args.scales + first_block + i * 64);
+    prefetch_l2(args.codes + first_block * 16 + (stored_row(row, args.n) * (K / 2) + at));
+  constexpr u32 RUNS = GATE == HALVES ? 2 : 1;  // of rows that lie together
+  if (const u32 at = i / RUNS * 64; at < rows / RUNS * BLOCKS)
+    prefetch_l2(args.scales + first_block + (stored_row(i % RUNS, args.n) * BLOCKS + at));
 }
 
 // The blocks each bring a few lines of x into L2, or else its later loads would queue behind the
@@ -352,8 +354,6 @@ __launch_bounds__(THREADS)
     const u32 column = first_column + 2 * threadIdx.x;
     shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
   }
-  // With one iteration this comes after the loop, or the next kernel's start would slow the loads.
-  if (ITERS > 1) griddepcontrol_launch_dependents();
 
   const u32 arrived = cvta_to_shared(&shared->arrived);
   if (SPLIT > 1) {
@@ -376,7 +376,8 @@ __launch_bounds__(THREADS)
     reader.read(iter + 1, weights);
   }
   if (IS_FP16 && RARELY(noted)) add_outliers(reader, noted, acc);
-  if (ITERS == 1) griddepcontrol_launch_dependents();
+  // Any sooner, and the next kernel's blocks would crowd on the few SMs that have room for them.
+  griddepcontrol_launch_dependents();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {

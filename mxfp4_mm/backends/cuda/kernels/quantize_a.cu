@@ -1,5 +1,5 @@
-// Round x once, for a GEMM that does not do it itself. FP8 takes a block for each row. The other
-// formats need nothing from the rest of a row, so they take a thread for each word.
+// Round x once, for a GEMM that does not do it itself. FP8 takes some warps for each row. The
+// other formats need nothing from the rest of a row, so they take a thread for each word.
 //
 // Parameters, which are macros set by quantize.py:
 //
@@ -11,6 +11,7 @@
 //   GATHER       Whether to sort the rows of x too, as groups.cuh describes.
 //   HALF_X       Whether x is fp16, or else bf16.
 //   THREADS      Threads of a block.
+//   ROW_THREADS  Those of one row. Only FP8 uses it.
 #include "decode.cuh"
 #include "groups.cuh"
 #include "ptx/launch.cuh"
@@ -61,8 +62,9 @@ DEVICE void store_e4m3(const Arguments& args, u32 index, u32 at, uint4 word, flo
 
 // A row that is not finite gets NaN as its factor, which reaches only its own results.
 DEVICE void quantize_row(const Arguments& args, u32 index) {
-  Row row = {args.x + u64(args.stack.source_of(index)) * ROW_WORDS};
+  Row row = {args.x + u64(args.stack.source_of(min(index, args.m - 1))) * ROW_WORDS};
   const float factor = fp8_factor(row.find_peak());
+  if (index >= args.m) return;
   row.for_each_word([&](u32 at, uint4 word) {
     if constexpr (BITS == 8) {
       store_e4m3(args, index, at, word, factor);
@@ -73,12 +75,13 @@ DEVICE void quantize_row(const Arguments& args, u32 index) {
       if (!PANELS) target[at] = word;
     }
   });
-  if (BITS == 8 && threadIdx.x == 0) args.row_factors[index] = factor;
+  if (BITS == 8 && threadIdx.x % ROW_THREADS == 0) args.row_factors[index] = factor;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize_a(const Arguments args) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
-  if (ACTIVATIONS == FP8) return quantize_row(args, blockIdx.x);
+  if (ACTIVATIONS == FP8)
+    return quantize_row(args, blockIdx.x * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS);
   quantize_into_panel(args, blockIdx.x * THREADS + threadIdx.x);
 }

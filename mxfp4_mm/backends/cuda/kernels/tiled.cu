@@ -16,7 +16,8 @@
 // Parameters, which are macros set by TiledConfig in tiled.py:
 //
 //   TILE_M              Rows of x in a tile.
-//   SHORT_M             A tile with no more rows than this multiplies only so many, or 0.
+//   LEAST_M             A tile multiplies the least height that holds its rows, from this one up.
+//   HEIGHT_STEP         The distance between those heights.
 //   TILE_N              Weight rows in a tile.
 //   SLABS               Slabs of 64 weight rows for each warpgroup.
 //   TEAMS               Sets of K-split warpgroups: consumers that split K within a block.
@@ -49,7 +50,6 @@
 //   SHARED_BYTES        Dynamic shared memory of a block.
 //   SUM_OPERANDS        The accumulators of wgmma, as ptx/mma.cuh describes.
 //   WGMMA_OPERANDS      The numbers of its operands, likewise.
-//   SHORT_OPERANDS      The same for SHORT_M rows.
 #include "tiled/epilogue.cuh"
 #include "tiled/producer.cuh"
 

@@ -31,8 +31,8 @@ DEVICE void mma_word_bf16(float* d, const u32 (&w)[2][4], const u32* x, float po
 // ---- wgmma, with 64 weight rows in registers and TILE_M rows of x in shared memory ----
 //
 // An asm statement must spell out its operands, so the build passes them as macros. SUM_OPERANDS
-// lists the TILE_M / 2 accumulators as `SUM(i)`, and WGMMA_OPERANDS numbers all operands.
-// SHORT_OPERANDS numbers those of SHORT_M rows.
+// lists the TILE_M / 2 accumulators as `SUM(i)`. WGMMA_OPERANDS has a `WGMMA(height, numbers)`
+// with the numbers of the operands for each height that a tile can have.
 #ifdef WGMMA_OPERANDS
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -49,29 +49,25 @@ DEVICE u64 wgmma_descriptor(u32 address_in_words) {
   return 0x4000004000000000 + address_in_words;
 }
 
-#define QUOTE_EXPANDED(...) #__VA_ARGS__
-#define QUOTE(...) QUOTE_EXPANDED(__VA_ARGS__)
 #define SUM(i) "+f"(d[i])
-#define WGMMA_OF(ROWS, NUMBERS, TYPES, OPTIONS)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" QUOTE(ROWS) TYPES " " QUOTE(NUMBERS) OPTIONS \
-               ";"                                                                              \
-               : SUM_OPERANDS                                                                   \
+#define WGMMA_OF(INSTRUCTION)                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" INSTRUCTION \
+               : SUM_OPERANDS                                  \
                : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "l"(x))
-#define WGMMA(TYPES, OPTIONS)                                                     \
-  if constexpr (ROWS == TILE_M) WGMMA_OF(TILE_M, WGMMA_OPERANDS, TYPES, OPTIONS); \
-  if constexpr (ROWS < TILE_M) WGMMA_OF(SHORT_M, SHORT_OPERANDS, TYPES, OPTIONS)
+#define WGMMA(HEIGHT, NUMBERS)                                      \
+  if constexpr (ROWS == HEIGHT && WIDTH == 8) {                     \
+    WGMMA_OF(#HEIGHT "k32.f32.e4m3.e4m3 " NUMBERS ", 1, 1, 1;");    \
+  } else if constexpr (ROWS == HEIGHT && HALF) {                    \
+    WGMMA_OF(#HEIGHT "k16.f32.f16.f16 " NUMBERS ", 1, 1, 1, 0;");   \
+  } else if constexpr (ROWS == HEIGHT) {                            \
+    WGMMA_OF(#HEIGHT "k16.f32.bf16.bf16 " NUMBERS ", 1, 1, 1, 0;"); \
+  }
 
 // Add the product over 32 bytes of each of ROWS rows of x to `d`. `upper` and `lower` are two
 // registers of each of the lane's two weight rows.
 template <u32 WIDTH, bool HALF = false, u32 ROWS = TILE_M>
 DEVICE void wgmma(float (&d)[TILE_M / 2], const u32* upper, const u32* lower, u64 x) {
-  if constexpr (WIDTH == 8) {
-    WGMMA("k32.f32.e4m3.e4m3", ", 1, 1, 1");
-  } else if constexpr (HALF) {
-    WGMMA("k16.f32.f16.f16", ", 1, 1, 1, 0");
-  } else {
-    WGMMA("k16.f32.bf16.bf16", ", 1, 1, 1, 0");
-  }
+  WGMMA_OPERANDS;
 }
 
 #else  // mma.sync has ended when it returns.

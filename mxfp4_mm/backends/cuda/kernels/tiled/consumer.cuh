@@ -11,6 +11,11 @@ template <u32 COUNT>
 struct Rows {};
 using Accumulators = float[SLABS][ACC_REGS];
 
+// Whether a tile can multiply just so many rows.
+DEVICE constexpr bool is_height(u32 rows) {
+  return rows >= LEAST_M && (TILE_M - rows) % HEIGHT_STEP == 0;
+}
+
 // With e4m3 or fp16 operands, the main loop holds only the blocks of weights whose scale bytes are
 // from a base to SPAN above it. It takes the others, the outliers, for zeros, and the warp notes
 // their panels in shared memory. Bit i of the note stands for the panels i, i + 32 and so on.
@@ -77,7 +82,7 @@ struct Consumer : Seat {
 #else
   OrderedDecoder<IS_FP16> decoder;
 #endif
-  bool is_short;  // whether the current tile has at most SHORT_M rows
+  u32 rows;  // from the current tile's first to the end of its group
 
   DEVICE Consumer(const Arguments& args, u32 warp, u32 lane) : Seat(warp, lane), args(args) {
     own_bytes = in_register(lane % 4 * 0x11 + 0x40);
@@ -181,14 +186,14 @@ struct Consumer : Seat {
 #endif
   }
 
-  // Issue a batch of instructions, which `body(rows)` lists.
-  template <class Body>
+  // Issue a batch of instructions, which `body(height)` lists, at the least height that will do.
+  // With a copy of the whole loop for each height, the assembler would run out of registers.
+  template <u32 HEIGHT = TILE_M, class Body>
   DEVICE void issue(Body body) const {
-    if (SHORT_M && is_short) {
-      wgmma_fence(), body(Rows<SHORT_M ? SHORT_M : TILE_M>{}), wgmma_commit();
-    } else {
-      wgmma_fence(), body(Rows<TILE_M>{}), wgmma_commit();
+    if constexpr (HEIGHT > LEAST_M) {
+      if (rows <= HEIGHT - HEIGHT_STEP) return issue<HEIGHT - HEIGHT_STEP>(body);
     }
+    wgmma_fence(), body(Rows<HEIGHT>{}), wgmma_commit();
   }
 
   // Instructions go out in batches of BATCH blocks, and one batch is decoded while the one before
@@ -226,10 +231,10 @@ struct Consumer : Seat {
         UNROLL for (u32& pair : w[b][s][half])
           pin(pair);
       }
-      issue([&](auto rows) {
+      issue([&](auto height) {
         UNROLL for (u32 i = 0; i < BATCH * 2; ++i) {
           const u32 b = i / 2, j = i % 2, block = first + b;
-          multiply_slabs(rows, ring, block / 2, block % 2 * 4 + j * 2, acc,
+          multiply_slabs(height, ring, block / 2, block % 2 * 4 + j * 2, acc,
                          [&](u32 s, u32 half) { return w[b][s][half] + 2 * j; });
         }
       });
@@ -280,10 +285,10 @@ struct Consumer : Seat {
         }
         UNROLL for (u32 i = 0; i < SLABS * 2 * BATCH * 4; ++i)
           pin(w[i / (BATCH * 4)][i % (BATCH * 4)]);
-        issue([&](auto rows) {
+        issue([&](auto height) {
           UNROLL for (u32 i = 0; i < BATCH * 2; ++i) {
             const u32 unit = first + i / 2, number = 2 * (unit % 2 * 2 + i % 2) + unit / 2;
-            multiply_slabs(rows, ring, panel * 2 + number / 4, number % 4 * 2, acc,
+            multiply_slabs(height, ring, panel * 2 + number / 4, number % 4 * 2, acc,
                            [&](u32 s, u32 half) { return w[2 * s + half] + 2 * i; });
           }
         });
@@ -324,9 +329,9 @@ struct Consumer : Seat {
           UNROLL for (u32& quad : w[j][s][half])
             pin(quad);
         }
-        issue([&](auto rows) {
+        issue([&](auto height) {
           UNROLL for (u32 j = 0; j < BATCH; ++j) {
-            multiply_slabs(rows, ring, p, (first + j) * 2, acc,
+            multiply_slabs(height, ring, p, (first + j) * 2, acc,
                            [&](u32 s, u32 half) { return w[j][s][half]; });
           }
         });

@@ -95,7 +95,7 @@ DEVICE void consume(Consumer self, Scheduler scheduler, Tile tile, Ring ring) {
     if (GROUPED && UNALIGNED_SCALES && !ALIGNED_N) self.find_scales(tile.rows_before(self.args));
     if (BITS == 8) columns.choose_bases(self, tile, ring);
     Accumulators acc;
-    self.is_short = SHORT_M && __any_sync(ALL_LANES, tile.end_row - tile.first_row <= SHORT_M);
+    if (LEAST_M < TILE_M) self.rows = __shfl_sync(ALL_LANES, tile.end_row - tile.first_row, 0);
     self.multiply(tile, ring, columns.bases, acc);
     if (!IS_HOPPER) columns.load(self.args, self, tile);  // Its main loop has no register to spare.
     if (HAS_OUTLIERS) add_outliers(self, tile, ring, columns, acc);

@@ -87,7 +87,7 @@ DEVICE void for_each_octet(const Consumer& self, const Ring& ring, const Columns
                            const Accumulators& acc, Visit visit) {
   if (BITS == 8) cp_async_wait_all(), __syncwarp();
   UNROLL for (u32 octet = 0; octet < TILE_M / 8; ++octet) {
-    if (SHORT_M && octet == SHORT_M / 8 && self.is_short) break;
+    if (is_height(8 * octet) && self.rows <= 8 * octet) break;
     const float2 rows = row_factors(self, ring, octet);
     UNROLL for (u32 s = 0; s < SLABS; ++s) {
       const auto* own = acc[s] + 4 * octet;

@@ -79,7 +79,7 @@ DEVICE void prefetch_weights(const Arguments& args, const Tile& tile) {
   const u32 row = tile.first_column + threadIdx.x;
   const u32 first_block = tile.first_step * (STEP / 32);
   if (threadIdx.x >= TILE_N || row >= args.n) return;
-  const u64 start = u64(row) * args.blocks + first_block;
+  const u64 start = u64(stored_row(row, args.n)) * args.blocks + first_block;
   UNROLL for (u32 line = 0; line < PREFETCH_LINES; ++line) {
     if (first_block + line * 8 < args.blocks) prefetch_l2(args.codes + start * 16 + line * 128);
   }
