@@ -13,7 +13,9 @@ def install() -> None:
         from vllm.model_executor.layers.quantization import register_quantization_config
 
         from mxfp4_mm.vllm.configs import CONFIGS
+        from mxfp4_mm.vllm.fusion import add_the_pass
 
+        add_the_pass()
         # The key of vLLM's compile cache knows of no plug-in, but has each variable in this table.
         envs.environment_variables["VLLM_MXFP4_MM"] = lambda: __version__
     for name, config in CONFIGS.items():

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from mxfp4_mm import MXFP4Experts, layer
+from mxfp4_mm import MXFP4Experts, Swiglu, layer
 from mxfp4_mm.backends.triton.experts import FEW_PAIRS
 from mxfp4_mm.harness.oracle import exact_activations, exact_fp8
 from mxfp4_mm.runtime import binding
@@ -47,6 +47,10 @@ def _activations(module):
     return "bf16"
 
 
+def _with_silu(problem):
+    return problem._replace(operation=problem.operation._replace(epilogue=Swiglu().epilogue))
+
+
 class Probes:
     def mark_the_start(self):
         self.ready = PRECOMPILED | SORTED
@@ -57,6 +61,11 @@ class Probes:
         """`late` is what ran, though a GPU would have had no kernel for it at the start."""
         ran = {each.problem for kinds in binding._BINDINGS.values() for each in kinds} | SORTED
         found = {"late": [*map(str, ran - self.ready)], "methods": {}}
+        gated = (each for kinds in binding._BINDINGS.values() for each in kinds if each._gated)
+        found["gated"] = {
+            str(each.problem.shape): "precompiled" * (_with_silu(each.problem) in self.ready)
+            for each in gated
+        }
         found["routing"] = [torch.cat(calls).tolist() for calls in ROUTING.values()]
         for name, module in self.get_model().named_modules():
             kind = type(getattr(module, "quant_method", None))

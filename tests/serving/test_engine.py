@@ -63,6 +63,17 @@ def test_it_compiles_and_the_cache_tells_activations_apart(engine, tmp_path):
         assert ("Compiling a graph" in served.log) != is_cached
 
 
+def test_the_pass_fuses_only_a_gate_that_is_all_that_reads_a_product(run):
+    run("-m", "tests.serving.gates")
+
+
+def test_the_compiler_moves_an_mlps_gate_into_its_product(engine, tmp_path):
+    saved = Saved(tmp_path, "llama", TENSORS, {"": "bf16"}, num_hidden_layers=1)
+    served = engine(saved.folder, enforce_eager=False)
+    saved.assert_served(served)
+    assert served.ranks[0]["gated"] == {"1x256x64": "precompiled"}
+
+
 def test_vllms_options_choose_other_activations_or_its_own_kernel(engine, tmp_path):
     saved = Saved(tmp_path, "qwen3_moe", QUARK, {"": "bf16"})
     options = {"moe": {"activation": "fp8_per_token"}}
