@@ -75,9 +75,12 @@ def test_gpt_oss_gets_the_tiles_that_were_fastest_in_whole_layers(n):
 
 
 @pytest.mark.parametrize("mode", ["grouped bf16", "grouped fp8"])
-def test_a_narrow_first_product_of_many_rows_gets_no_sorted_copy_of_x(mode):
-    problem = product_of(mode, 512, 7168, groups=256, gate=GATES[0]).problem(32768)
-    assert dict(ranked_configs(problem)[0].builds(problem)[-1].macros)["GATHERS_X"]
+def test_a_narrow_first_product_gets_tiles_that_can_gather_its_rows(mode):
+    product = product_of(mode, 768, 7168, groups=256, gate=GATES[0])
+    for problem in map(product.problem, (4096, 8192, 16384, 32768, 65536)):
+        config = ranked_configs(problem)[0]
+        assert not config.spills(problem)
+        assert problem.shape.m > 32768 or dict(config.builds(problem)[-1].macros)["GATHERS_X"]
 
 
 @pytest.mark.parametrize(
