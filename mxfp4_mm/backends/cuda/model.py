@@ -103,9 +103,14 @@ def waves(problem: Problem, blocks: int, cluster: int) -> float:
     return max(blocks / sms + 0.5, 1) if problem.operation.grouped else ceil_div(blocks, sms)
 
 
-def joined(power: float, *times: float) -> float:
+def _joined(power: float, *times: float) -> float:
     """Of things that overlap. It is their sum for a power of 1, and nears the longest beyond."""
     return sum(each**power for each in times) ** (1 / power)
+
+
+def paced(consumers: float, producers: float) -> float:
+    """The slower role all but sets a stage's time."""
+    return _joined(4, consumers, producers)
 
 
 def ring_cycles(
@@ -113,7 +118,7 @@ def ring_cycles(
 ) -> float:
     """The tensor cores, instruction issue and L2 share a stage, and overlap only in part."""
     stalled = decode * (1 + rates.lone_warp_stall * 4 / warps)
-    return joined(rates.overlap, multiply, stalled + quantize, load)
+    return _joined(rates.overlap, multiply, stalled + quantize, load)
 
 
 def microseconds(
@@ -130,4 +135,4 @@ def microseconds(
     busy = cycles / CYCLES_A_MICROSECOND
     before = rates.first_launch + (launches - 1) * rates.further_launch
     copying = copies * 4 * m * k / (rates.copying * 1e6)
-    return before + copying + apart / CYCLES_A_MICROSECOND + joined(rates.blend, busy, memory)
+    return before + copying + apart / CYCLES_A_MICROSECOND + _joined(rates.blend, busy, memory)

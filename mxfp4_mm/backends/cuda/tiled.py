@@ -288,7 +288,7 @@ class TiledConfig(CudaConfig):
         slowing += rates.shorter * (self.tile_m - rows) / 32 * is_8
         slowing += rates.stream_k * self._shares_tiles(problem.shape.k)
         gathering = rows * rates.gather * self._gathers_x(problem)
-        return model.joined(4, self.step / 1024 * for_1024_k * (1 + slowing), gathering)
+        return model.paced(self.step / 1024 * for_1024_k * (1 + slowing), gathering)
 
     def estimate(self, problem: Problem, rates: model.Rates) -> float:
         blocks, k = self.blocks(problem), problem.shape.k
