@@ -45,7 +45,6 @@ MIXTURES = {
     "DeepSeek-V3/8": Mixture(256, 8, 7168, 256),
     "OLMoE-1B-7B": Mixture(64, 8, 2048, 1024),
     "Phi-3.5-MoE": Mixture(16, 2, 4096, 6400),
-    "LFM2-8B-A1B": Mixture(32, 4, 2048, 1792),
 }
 
 

@@ -354,6 +354,10 @@ __launch_bounds__(THREADS)
     const u32 column = first_column + 2 * threadIdx.x;
     shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
   }
+  // The next kernel starts after the loop, or its blocks would crowd on the few SMs that have room
+  // for them. Blocks that split K leave no room, and are faster if it starts here.
+  constexpr bool STARTS_EARLY = SPLIT > 1 && ITERS > 1;
+  if (STARTS_EARLY) griddepcontrol_launch_dependents();
 
   const u32 arrived = cvta_to_shared(&shared->arrived);
   if (SPLIT > 1) {
@@ -376,8 +380,7 @@ __launch_bounds__(THREADS)
     reader.read(iter + 1, weights);
   }
   if (IS_FP16 && RARELY(noted)) add_outliers(reader, noted, acc);
-  // Any sooner, and the next kernel's blocks would crowd on the few SMs that have room for them.
-  griddepcontrol_launch_dependents();
+  if (!STARTS_EARLY) griddepcontrol_launch_dependents();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
