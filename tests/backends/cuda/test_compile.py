@@ -79,6 +79,16 @@ def test_the_other_gpus_variants_compile_cleanly(arch, mode, k, gate):
     assert len(choosable(product)) > 3 and not complaints(choosable(product), product)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", GROUPED_MODES)
+@pytest.mark.parametrize("gate", [None, *GATES], ids=["plain", "interleaved", "halves"])
+def test_the_wide_tiles_of_a_stack_with_a_short_k_compile_cleanly(mode, gate):
+    product = product_of(mode, 4096, 384, gate=gate)
+    configs = [config for config in choosable(product) if config.tile_n > 128]
+    would_gather = gate is not None and mode == "grouped fp8"  # which no wide tile may
+    assert bool(configs) != would_gather and not complaints(configs, product)
+
+
 def test_a_stand_in_gets_the_older_gpus_ptx():
     builds = StreamKConfig(64, 128).builds(product_of("fp8", 16, 4096, arch="sm_80").problem())
     ptx = [compiler.compile_cubin(build)[0].decode() for build in builds]
