@@ -355,7 +355,8 @@ __launch_bounds__(THREADS)
     shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
   }
   // The next kernel starts after the loop, or its blocks would crowd on the few SMs that have room
-  // for them. Blocks that split K leave no room, and are faster if it starts here.
+  // for them. With a split of K it starts here: otherwise the assembler predicates the setup of the
+  // barrier below, and racecheck then warns of one thread's own two accesses.
   constexpr bool STARTS_EARLY = SPLIT > 1 && ITERS > 1;
   if (STARTS_EARLY) griddepcontrol_launch_dependents();
 
