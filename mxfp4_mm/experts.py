@@ -150,8 +150,7 @@ class MXFP4Experts(nn.Module):
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
         gate = self.act_fn.epilogue if isinstance(self.act_fn, Swiglu) else None
         if gate:
-            first = next(self.problems(dtype))
-            precompile_problems([first._replace(operation=first.operation._replace(epilogue=gate))])
+            precompile_problems([next(self.problems(dtype)).with_epilogue(gate)])
         precompile_routing(self._operands(0)[0].device, dtype, sizes, gate or ())
 
     def extra_repr(self) -> str:

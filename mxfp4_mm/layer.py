@@ -267,7 +267,7 @@ def _with_gate(problem: Problem, gate: Swiglu) -> Problem:
         raise InputError("gate: expected a matrix [2 I, K] in the standard layout")
     dtype, device = getattr(torch, operation.dtype), problem.target.device
     gate(torch.zeros(1, problem.shape.n, dtype=dtype, device=device))
-    return problem._replace(operation=operation._replace(epilogue=gate.epilogue))
+    return problem.with_epilogue(gate.epilogue)
 
 
 def precompile(

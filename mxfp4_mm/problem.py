@@ -116,6 +116,9 @@ class Problem:
     def at(self, m: int) -> "Problem":
         return Problem(Shape(m, *self.shape[1:]), self.target, self.settings, self.operation)
 
+    def with_epilogue(self, epilogue: Any) -> "Problem":
+        return self._replace(operation=self.operation._replace(epilogue=epilogue))
+
     @property
     def label(self) -> str:
         return label_of(self.shape, self.operation)

@@ -73,8 +73,7 @@ class Binding:
         if (m, epilogue) not in self._gated:
             if len(self._gated) >= _MOST_PLANS:
                 self._gated.clear()
-            operation = self.problem.operation._replace(epilogue=epilogue)
-            problem = self.problem.at(m)._replace(operation=operation)
+            problem = self.problem.at(m).with_epilogue(epilogue)
             is_plain = self._k == problem.shape.k and not self._converts
             is_plain &= 0 < m <= most_rows(problem)
             self._gated[m, epilogue] = gated_run(problem, self.routes) if is_plain else None

@@ -94,9 +94,7 @@ def plan_for(problem: Problem, strategy: str) -> Plan:
 
 def _taken_by(problem: Problem, routes: Sequence[Route]) -> tuple[Strategy, str, Problem]:
     """`resolve`, after the strategy that it comes down to. Strategies never see an epilogue."""
-    name, form = resolve(
-        problem._replace(operation=problem.operation._replace(epilogue=None)), routes
-    )
+    name, form = resolve(problem.with_epilogue(None), routes)
     return auto_choice(form) if name == "auto" else STRATEGIES[name], name, form
 
 
@@ -110,7 +108,7 @@ def _own_kernel(problem: Problem, routes: Sequence[Route]) -> tuple[Family, Prob
         return None
     if FUSED.refusal(form):
         plan_strategy(name, form)  # which says why
-    if problem.operation.epilogue and fused_choice(form)[0].fuses:
+    if problem.operation.epilogue and (family := family_for(form)) and family.fuses:
         form = problem
     family, config = fused_choice(form)
     return family, form, config

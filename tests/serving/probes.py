@@ -47,10 +47,6 @@ def _activations(module):
     return "bf16"
 
 
-def _with_silu(problem):
-    return problem._replace(operation=problem.operation._replace(epilogue=Swiglu().epilogue))
-
-
 class Probes:
     def mark_the_start(self):
         self.ready = PRECOMPILED | SORTED
@@ -61,9 +57,11 @@ class Probes:
         """`late` is what ran, though a GPU would have had no kernel for it at the start."""
         ran = {each.problem for kinds in binding._BINDINGS.values() for each in kinds} | SORTED
         found = {"late": [*map(str, ran - self.ready)], "methods": {}}
+        silu = Swiglu().epilogue
         gated = (each for kinds in binding._BINDINGS.values() for each in kinds if each._gated)
         found["gated"] = {
-            str(each.problem.shape): "precompiled" * (_with_silu(each.problem) in self.ready)
+            str(each.problem.shape): "precompiled"
+            * (each.problem.with_epilogue(silu) in self.ready)
             for each in gated
         }
         found["routing"] = [torch.cat(calls).tolist() for calls in ROUTING.values()]

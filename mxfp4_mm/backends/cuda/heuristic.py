@@ -103,5 +103,6 @@ def _ranked(problem: Problem) -> list[CudaConfig]:
 
 def ranked_configs(problem: Problem) -> list[CudaConfig]:
     """The variants that may run `problem`, the most promising first."""
-    own = problem.operation._replace(epilogue=ANY_GATE if problem.operation.gathers else None)
-    return _ranked(problem.at(choice_m(problem.shape.m, own.stacked))._replace(operation=own))
+    m, operation = problem.shape.m, problem.operation
+    gate = ANY_GATE if operation.gathers else None
+    return _ranked(problem.at(choice_m(m, operation.stacked)).with_epilogue(gate))

@@ -1,6 +1,5 @@
 """What a kernel's time is made of. Each configuration counts its own cycles from these rates."""
 
-import functools
 import math
 from statistics import NormalDist, fmean
 from typing import NamedTuple
@@ -42,8 +41,8 @@ class Rates(NamedTuple):
     decode_8: float
     quantize: float  # to round 1,024 values of x to MXFP4
     load: float  # for 1,024 bytes from L2
-    gather: float  # for each row of a stage, if threads gather x
     first_stage: float  # for 1,024 bytes of it, while the consumers have nothing to do
+    gather: float  # for each row of a stage, if threads gather x
     begin_tile: float  # to find a tile, and to fill and drain the tensor cores
     store: float  # for 1,024 results
     exchange: float  # to add up a tile whose K was split
@@ -85,7 +84,6 @@ def row_tiles(problem: Problem, tile_m: int) -> int:
     return round(busy_groups(problem) + groups * fmean(further))
 
 
-@functools.lru_cache(maxsize=4096)
 def mean_height(problem: Problem, heights: range) -> float:
     """The rows that a tile multiplies, if a group's last takes the least of these that will do."""
     if len(heights) == 1:
