@@ -354,19 +354,10 @@ __launch_bounds__(THREADS)
     const u32 column = first_column + 2 * threadIdx.x;
     shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
   }
-  // The next kernel starts after the loop, or its blocks would crowd on the few SMs that have room
-  // for them. With a split of K it starts here: otherwise the assembler predicates the setup of the
-  // barrier below, and racecheck then warns of one thread's own two accesses.
-  constexpr bool STARTS_EARLY = SPLIT > 1 && ITERS > 1;
-  if (STARTS_EARLY) griddepcontrol_launch_dependents();
 
   const u32 arrived = cvta_to_shared(&shared->arrived);
   if (SPLIT > 1) {
-    if (threadIdx.x == 0) {
-      mbarrier_init(arrived, 1);
-      mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * TILE_M * TILE_N * 4);
-      fence_mbarrier_init();
-    }
+    if (threadIdx.x == 0) mbarrier_init(arrived, 1), fence_mbarrier_init();
     __syncwarp();
     cluster_arrive();
   }
@@ -381,7 +372,8 @@ __launch_bounds__(THREADS)
     reader.read(iter + 1, weights);
   }
   if (IS_FP16 && RARELY(noted)) add_outliers(reader, noted, acc);
-  if (!STARTS_EARLY) griddepcontrol_launch_dependents();
+  // Any sooner, the next kernel's blocks would crowd on the few SMs that have room for them.
+  griddepcontrol_launch_dependents();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
@@ -392,6 +384,8 @@ __launch_bounds__(THREADS)
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
   constexpr u32 PAIRS = TILE_M * TILE_N / 2;
+  // Sums may arrive before they are expected, since the barrier also waits for this arrival.
+  if (SPLIT > 1 && threadIdx.x == 0) mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * PAIRS * 8);
   UNROLL for (u32 first = 0; first < PAIRS; first += THREADS) {
     const u32 index = first + threadIdx.x;
     if (first + THREADS > PAIRS && index >= PAIRS) break;
