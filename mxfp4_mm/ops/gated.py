@@ -8,7 +8,6 @@ from mxfp4_mm.backends.graphs import capture_permission
 from mxfp4_mm.errors import InputError
 from mxfp4_mm.ops.moe import swiglu
 from mxfp4_mm.runtime.binding import find
-from mxfp4_mm.runtime.operands import kernel_ready
 
 Tensor = torch.Tensor
 
@@ -18,14 +17,14 @@ def gated_linear_op(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, activations: str,
     alpha: float, limit: float | None, shift: float, interleaved: bool,
 ) -> Tensor:  # fmt: skip
-    if codes.ndim != 2 or len(codes) % 2:
+    if codes.ndim != 2 or codes.shape[0] % 2:
         raise InputError(f"codes: expected shape [2 I, K/2], got {list(codes.shape)}")
     operands, gate = (x, codes, scales, bias), (alpha, limit, shift, interleaved)
     binding = find((x.shape[-1], activations, "standard", None), *operands, None)
-    with capture_permission(False), torch.cuda.device_of(x):  # see `gemm_op`
-        if run := binding.gated(x.shape[:-1].numel(), gate):
-            return run(*(each if each is None else kernel_ready(each) for each in operands))
-        return swiglu(binding.run(*operands, None, None), *gate)
+    gated = binding.gated(x.shape[:-1].numel(), gate)
+    with capture_permission(False):  # see `gemm_op`
+        result = binding.run(*operands, None, None, gated)
+    return result if gated else swiglu(result, *gate)
 
 
 @gated_linear_op.register_fake

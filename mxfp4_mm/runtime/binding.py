@@ -76,17 +76,24 @@ class Binding:
             problem = self.problem.at(m).with_epilogue(epilogue)
             is_plain = self._k == problem.shape.k and not self._converts
             is_plain &= 0 < m <= most_rows(problem)
-            self._gated[m, epilogue] = gated_run(problem, self.routes) if is_plain else None
+            with torch.cuda.device(-1 if self._gpu is None else self._gpu):
+                self._gated[m, epilogue] = gated_run(problem, self.routes) if is_plain else None
         return self._gated[m, epilogue]
 
-    def run(self, x: Any, codes: Any, scales: Any, bias: Any, out: Any, ends: Any) -> Tensor:
-        """The result, which may be in `out`. That is contiguous, aligned, and overlaps no input."""
+    def run(
+        self, x: Any, codes: Any, scales: Any, bias: Any, out: Any, ends: Any,
+        gated: Run | None = None,
+    ) -> Tensor:  # fmt: skip
+        """The result, which may be in `out`. That is contiguous, aligned, and overlaps no input.
+
+        `gated` runs in the place of the plan.
+        """
         if self._gpu is not None and self._gpu != current_gpu():
             with torch.cuda.device(self._gpu):
-                return self.run(x, codes, scales, bias, out, ends)
+                return self.run(x, codes, scales, bias, out, ends, gated)
         if not (m := x.numel() // self._k):
             return x.new_empty((*x.shape[:-1], self.problem.shape.n))
-        plan = self.plans.get(m) or self.plan(m)
+        run = gated or (self.plans.get(m) or self.plan(m)).run
         addresses = x.data_ptr() | codes.data_ptr() | scales.data_ptr()
         if bias is not None:
             addresses |= bias.data_ptr()
@@ -95,7 +102,7 @@ class Binding:
         if addresses & 15 or not (self._is_ready and x.is_contiguous()):
             x, codes, scales = map(kernel_ready, (x, codes, scales))
             bias, ends = (each if each is None else kernel_ready(each) for each in (bias, ends))
-        return plan.run(x, codes, scales, bias, out, ends)
+        return run(x, codes, scales, bias, out, ends)
 
 
 def find(
