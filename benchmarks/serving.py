@@ -291,7 +291,7 @@ def main() -> None:
     add("--batches", nargs="+", type=int, default=[1, 4, 8, 16, 32, 128])
     add("--prefill", type=int, default=2048, help="the longest prompt")
     add("--steps", type=int, default=48, help="timed steps of decoding")
-    add("--rounds", type=int, default=3, help="each figure is the median of so many")
+    add("--rounds", type=int, default=5, help="each figure is the median of so many")
     add("--config", type=json.loads, default={}, help="changes to the model's config, as JSON")
     add("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
     add("--json", type=Path, help="a file for every round's figures")
