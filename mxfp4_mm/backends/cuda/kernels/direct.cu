@@ -360,6 +360,8 @@ __launch_bounds__(THREADS)
     if (threadIdx.x == 0) mbarrier_init(arrived, 1), fence_mbarrier_init();
     __syncwarp();
     cluster_arrive();
+    // Sums may arrive before they are expected, since the barrier also waits for this arrival.
+    if (threadIdx.x == 0) mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * TILE_M * TILE_N * 4);
   }
 
   float acc[N_TILES][M_TILES][4] = {};
@@ -384,8 +386,6 @@ __launch_bounds__(THREADS)
   if (SPLIT > 1) cluster_wait();
   __syncthreads();
   constexpr u32 PAIRS = TILE_M * TILE_N / 2;
-  // Sums may arrive before they are expected, since the barrier also waits for this arrival.
-  if (SPLIT > 1 && threadIdx.x == 0) mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * PAIRS * 8);
   UNROLL for (u32 first = 0; first < PAIRS; first += THREADS) {
     const u32 index = first + threadIdx.x;
     if (first + THREADS > PAIRS && index >= PAIRS) break;
