@@ -354,14 +354,22 @@ __launch_bounds__(THREADS)
     const u32 column = first_column + 2 * threadIdx.x;
     shared->bias()[threadIdx.x] = args.bias ? load_bias(args.bias, column, args.n) : 0;
   }
+  // The next kernel starts after the loop, or its blocks would crowd on the few SMs that have room
+  // for them. With a split of K it starts here: otherwise the assembler predicates the setup of the
+  // barrier below, and racecheck warns of one thread's own two accesses. To expect the sums later
+  // avoids that too, but costs the task's 16x2112x7168 1 to 3% on an H100.
+  constexpr bool STARTS_EARLY = SPLIT > 1 && ITERS > 1;
+  if (STARTS_EARLY) griddepcontrol_launch_dependents();
 
   const u32 arrived = cvta_to_shared(&shared->arrived);
   if (SPLIT > 1) {
-    if (threadIdx.x == 0) mbarrier_init(arrived, 1), fence_mbarrier_init();
+    if (threadIdx.x == 0) {
+      mbarrier_init(arrived, 1);
+      mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * TILE_M * TILE_N * 4);
+      fence_mbarrier_init();
+    }
     __syncwarp();
     cluster_arrive();
-    // Sums may arrive before they are expected, since the barrier also waits for this arrival.
-    if (threadIdx.x == 0) mbarrier_arrive_expect_tx(arrived, (SPLIT - 1) * TILE_M * TILE_N * 4);
   }
 
   float acc[N_TILES][M_TILES][4] = {};
@@ -374,8 +382,7 @@ __launch_bounds__(THREADS)
     reader.read(iter + 1, weights);
   }
   if (IS_FP16 && RARELY(noted)) add_outliers(reader, noted, acc);
-  // Any sooner, the next kernel's blocks would crowd on the few SMs that have room for them.
-  griddepcontrol_launch_dependents();
+  if (!STARTS_EARLY) griddepcontrol_launch_dependents();
 
   UNROLL for (int j = 0; j < N_TILES; ++j) {
     UNROLL for (int i = 0; i < M_TILES; ++i) {
