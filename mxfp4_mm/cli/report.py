@@ -68,12 +68,18 @@ def _resumed(path: Path, about: dict[str, Any]) -> dict[str, Any]:
         for each in rows
     ):
         raise InputError(f"{path} is damaged or is not a report; remove it, or name another folder")
+    # Another release of ours may go on with a report, which then names each one that had a part.
+    ours, before = about["versions"]["mxfp4_mm"], old.get("versions")
+    if isinstance(before, dict):
+        releases = dict.fromkeys([*str(before.get("mxfp4_mm", ours)).split(" and "), ours])
+        old["versions"] = before | {"mxfp4_mm": ours}
     for key in ("device", "compute_units", "versions"):
         if old.get(key) != about[key]:
             raise InputError(
                 f"{path} was made with {key} {old.get(key)}, not {about[key]}; name another folder"
             )
-    return old | about | {"failures": []}
+    old["versions"]["mxfp4_mm"] = " and ".join(releases)
+    return old | about | {"versions": old["versions"], "failures": []}
 
 
 class Report:

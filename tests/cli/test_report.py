@@ -75,6 +75,9 @@ def test_with_no_time_it_does_not_tune_and_a_failed_step_is_listed(
     state = json.loads((tmp_path / "report.json").read_text())
     (tmp_path / "report.json").write_text(json.dumps(state | {"device": "another"}))
     assert "was made with device another" in cli("report", "-o", tmp_path, *SMALL)[2]
+    for versions in (state["versions"] | {"torch": "1.0"}, None):
+        (tmp_path / "report.json").write_text(json.dumps(state | {"versions": versions}))
+        assert "was made with versions" in cli("report", "-o", tmp_path, *SMALL)[2]
     (tmp_path / "report.json").write_text(json.dumps(state | {"checks": [1]}))
     assert "is damaged" in cli("report", "-o", tmp_path, *SMALL)[2]
 
