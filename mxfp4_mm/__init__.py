@@ -21,7 +21,7 @@ from mxfp4_mm.strategies.base import Strategy
 from mxfp4_mm.target import target_of
 from mxfp4_mm.weight import MXFP4Weight
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "InputError",

@@ -125,12 +125,15 @@ def test_its_saved_run_is_compared_with_a_new_one(cli, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its report and journal are a CPU's")
 def test_its_report_is_resumed_from_its_journal(cli, in_process, monkeypatch, tmp_path):
     old = json.loads((FOLDER / "report.json").read_text())
-    monkeypatch.setattr("mxfp4_mm.harness.provenance.versions", lambda: old["versions"])
+    now = old["versions"] | {"mxfp4_mm": mxfp4_mm.__version__}
+    monkeypatch.setattr("mxfp4_mm.harness.provenance.versions", lambda: now)
     for name in ("report.json", "tuning.json.journal"):
         shutil.copy(FOLDER / name, tmp_path)
-    new = json.loads(cli("report", "-o", tmp_path, *SMALL, "--json")[1])
-    assert_has_keys_of(new, old)
-    assert all(new[key] == old[key] for key in ("checks", "tuning", "results"))
+    for _ in range(2):
+        new = json.loads(cli("report", "-o", tmp_path, *SMALL, "--json")[1])
+        assert_has_keys_of(new, old)
+        assert all(new[key] == old[key] for key in ("checks", "tuning", "results"))
+        assert new["versions"]["mxfp4_mm"] == f"0.2.0 and {mxfp4_mm.__version__}"
 
 
 @pytest.mark.parametrize("extras", ["in the table", "in their copy"])
