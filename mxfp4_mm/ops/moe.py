@@ -78,13 +78,9 @@ def _gated_rows(
 ) -> tuple[Tensor, Tensor, Tensor]:
     experts, call = len(codes), (x.shape[1], activations, "standard", None)
     binding = find(call, x, codes, scales, bias, x.new_empty(experts, dtype=torch.int32))
-    with torch.cuda.device_of(x):
-        if run := binding.gated(index.numel(), gate):
-            routing, places = _run("route", (index,), experts)
-            operands = [
-                None if each is None else kernel_ready(each) for each in (x, codes, scales, bias)
-            ]
-            return run(*operands, None, routing), routing[:experts], places
+    if gated := binding.gated(index.numel(), gate):
+        routing, places = _run("route", (index,), experts)
+        return binding.run(x, codes, scales, bias, None, routing, gated), routing[:experts], places
     rows, ends, places = _run("sort_rows", (x, index), experts)
     rows = binding.run(rows, codes, scales, bias, None, ends)
     return _run("swiglu", (rows,), *gate), ends, places

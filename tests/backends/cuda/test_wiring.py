@@ -130,6 +130,17 @@ def test_the_experts_first_product_gathers_and_gates(
     assert (last["m"], last["n"], last["out"]) == (2 * tokens, N, rows.data_ptr())
 
 
+@pytest.mark.parametrize("columns", [slice(8, None, 2), slice(1, K + 1)], ids=["strided", "offset"])
+def test_the_experts_first_product_gets_a_copy_of_an_x_that_it_cannot_read(
+    launches, routed, columns
+):
+    x, index = torch.zeros(1, 2 * K + 8, dtype=torch.bfloat16)[:, columns], torch.tensor([[2, 0]])
+    gated_rows(x, index, CODES, SCALES, None, "bf16", 1.5, None, 0.0, False)
+    ((_, _, fields),) = launches
+    assert fields["x"] != x.data_ptr() and fields["x"] % 16 == 0
+    assert (fields["m"], fields["codes"]) == (2, CODES.data_ptr())
+
+
 @pytest.mark.parametrize("rows", [(2,), (3, 100)])
 def test_a_matrixs_gate_is_in_its_kernel_which_gathers_nothing(launches, rows):
     x, gate = torch.empty(*rows, K, dtype=torch.bfloat16), (1.0, None, 0.0, False)
