@@ -69,17 +69,16 @@ def _resumed(path: Path, about: dict[str, Any]) -> dict[str, Any]:
     ):
         raise InputError(f"{path} is damaged or is not a report; remove it, or name another folder")
     # Another release of ours may go on with a report, which then names each one that had a part.
-    ours, before = about["versions"]["mxfp4_mm"], old.get("versions")
-    if isinstance(before, dict):
-        releases = dict.fromkeys([*str(before.get("mxfp4_mm", ours)).split(" and "), ours])
-        old["versions"] = before | {"mxfp4_mm": ours}
+    now, then = about["versions"], old.get("versions")
+    earlier = str(then.get("mxfp4_mm")) if isinstance(then, dict) else ""
+    needed = about | {"versions": now | {"mxfp4_mm": earlier}}
     for key in ("device", "compute_units", "versions"):
-        if old.get(key) != about[key]:
+        if old.get(key) != needed[key]:
             raise InputError(
                 f"{path} was made with {key} {old.get(key)}, not {about[key]}; name another folder"
             )
-    old["versions"]["mxfp4_mm"] = " and ".join(releases)
-    return old | about | {"versions": old["versions"], "failures": []}
+    releases = " and ".join(dict.fromkeys([*earlier.split(" and "), now["mxfp4_mm"]]))
+    return old | about | {"versions": now | {"mxfp4_mm": releases}, "failures": []}
 
 
 class Report:
